@@ -1,0 +1,1 @@
+"""The inverse layer: backward, age, recover and Bayes."""

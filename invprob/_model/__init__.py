@@ -1,0 +1,1 @@
+"""The model layer: generators, labels, validation, noise, errors and the table reader."""

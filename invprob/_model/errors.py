@@ -1,0 +1,21 @@
+"""Every refusal is one of these, and its message names the cause and the remedy."""
+
+
+class InvprobError(ValueError):
+    """The base of every error that invprob raises."""
+
+
+class InputError(InvprobError):
+    """The input is not valid."""
+
+
+class ImpossibleError(InvprobError):
+    """The model cannot produce what was observed, or not as long ago as was asked."""
+
+
+class AccuracyError(InvprobError):
+    """The answer cannot be given to the stated accuracy."""
+
+
+class LimitError(InvprobError):
+    """The job is larger than a stated limit."""

@@ -1,0 +1,284 @@
+"""The generator of a Markov process in continuous time."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from invprob._model.arrays import (
+    EPS,
+    Array,
+    checked,
+    concrete,
+    is_pandas,
+    is_scipy_sparse,
+    is_traced,
+    namespace,
+    real_array,
+)
+from invprob._model.errors import InputError
+from invprob._model.labels import States, as_states, label, positions
+from invprob._model.matrices import checked_entries, in_batch, split_matrix
+from invprob._model.spectra import aligned
+from invprob._model.storage import Dense, Storage, from_edges
+
+# A row balances if its sum is within this share of its exit rate: 13 printed digits pass.
+ROW_TOLERANCE = 2e-12
+# A table of rates among this many states or fewer is stored dense.
+DENSE_TABLE_STATES = 200
+
+
+class GridError(eqx.Module):
+    """How far a generator on a grid is from the continuous process that it stands for."""
+
+    @abc.abstractmethod
+    def of(self, p: np.ndarray, t: float) -> np.ndarray:
+        """The likely error in each cell of the spectrum `p`, if it was evolved for time `t`."""
+
+
+class Generator(eqx.Module):
+    """Transition rates: `Q[i, j]` is the rate from state i to state j.
+
+    Args:
+        Q: A square matrix whose rows sum to zero: a nested list, a NumPy or JAX array (leading
+            axes are a batch), a SciPy sparse matrix or a DataFrame.
+        states: A label for each state. A DataFrame brings its own.
+        lossy: Allow rows that sum below zero. The deficit is the rate at which mass is lost.
+    """
+
+    rates: Storage
+    loss: Array
+    grid_error: GridError | None
+    states: States = eqx.field(static=True)
+
+    def __init__(self, Q: Any, *, states: Any = None, lossy: bool = False) -> None:
+        if isinstance(Q, Generator):
+            Q = _Parts(Q.rates, Q.loss, as_states(states, Q.n) or Q.states, Q.grid_error)
+        elif not isinstance(Q, _Parts):
+            Q = _from_matrix(Q, states, lossy, columns=False)
+        self.rates, self.loss, self.states, self.grid_error = Q.fields
+
+    @staticmethod
+    def from_columns(R: Any, *, states: Any = None, lossy: bool = False) -> "Generator":
+        """From Ramakrishnan's form: `R[j, i]` is the rate from i to j, and columns sum to zero."""
+        if not (is_pandas(R) or is_scipy_sparse(R)):
+            R = real_array(R, "R")
+        Q = R.swapaxes(-1, -2) if R.ndim > 2 else R.T
+        return Generator(_from_matrix(Q, states, lossy, columns=True))
+
+    @staticmethod
+    def from_rates(rates: Any, *, states: Any = None, loss: Any = 0.0) -> "Generator":
+        """From `{(source, target): rate}` or a matrix of rates, filling in the diagonal.
+
+        States are ordered as `states`, else as they first appear; the labels 0 to n - 1 keep
+        their numerical order. A matrix's diagonal is ignored. `loss` is the rate at which mass
+        leaves the system: one number, one for each state, or `{state: rate}`.
+        """
+        if not isinstance(rates, Mapping):
+            storage, _, states = split_matrix(rates, states, "rates")
+            return _from_storage(storage, loss, states)
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in rates):
+            raise InputError("Each key of the rates must be a (source, target) pair.")
+        ends = [end for pair in rates for end in pair]
+        if states is None:
+            states = dict.fromkeys([*ends, *(loss if isinstance(loss, Mapping) else ())])
+            states = range(len(states)) if set(states) == set(range(len(states))) else states
+        states = as_states(states)
+        index = positions(ends, states, len(states or ()), "A rate").reshape(-1, 2)
+        values = _stacked(list(rates.values()), "rates")
+        return Generator.from_edges(index[:, 0], index[:, 1], values, states=states, loss=loss)
+
+    @staticmethod
+    def from_edges(
+        sources: Any, targets: Any, rates: Any, *, states: Any, loss: Any = 0.0
+    ) -> "Generator":
+        """From a list of transitions: the way to a large generator whose rates are traced.
+
+        `sources` and `targets` are positions, `rates` has one entry for each pair on its last
+        axis, and repeated pairs add up. `states` is the number of states, or their labels.
+        """
+        counted = isinstance(states, int | np.integer)
+        labels = None if counted else as_states(states)
+        n = int(states) if counted else len(labels or ())
+        if n < 1:
+            raise InputError("There are no states; give at least one.")
+        sources, targets, rates = (
+            np.asarray(sources),
+            np.asarray(targets),
+            real_array(rates, "rates"),
+        )
+        if not sources.shape == targets.shape == rates.shape[-1:] or rates.ndim == 0:
+            raise InputError("sources, targets and rates must be lists of the same length.")
+        for ends in (sources, targets):
+            if ends.size and (ends.dtype.kind not in "iu" or ends.min() < 0 or ends.max() >= n):
+                raise InputError(f"sources and targets must be integers from 0 to {n - 1}.")
+        if (loops := sources[sources == targets]).size:
+            raise InputError(
+                f"State {label(labels, loops[0])!r} has a rate to itself; leave it out, as the "
+                "diagonal is filled in."
+            )
+        storage = from_edges(n, sources.astype(np.intp), targets.astype(np.intp), rates)
+        if n <= DENSE_TABLE_STATES:
+            storage = Dense(storage.to_dense())
+        return _from_storage(storage, loss, labels)
+
+    @property
+    def n(self) -> int:
+        """The number of states."""
+        return self.rates.n
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The shape of the batch axes."""
+        return self.rates.batch
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the rates are stored sparse."""
+        return not isinstance(self.rates, Dense)
+
+    @property
+    def exit_rates(self) -> Array:
+        """The total rate out of each state, loss included: minus the diagonal."""
+        return self.rates.row_sums() + self.loss
+
+    @property
+    def matrix(self) -> Array:
+        """Q as a dense array."""
+        xp = namespace(self.rates.values, self.loss)
+        diagonal = xp.eye(self.n, dtype=bool)
+        return xp.where(diagonal, 0.0 - self.exit_rates[..., None], self.rates.to_dense())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.matrix, dtype=dtype)
+
+    def to_scipy(self) -> Any:
+        """Q as a SciPy CSR array."""
+        from scipy import sparse
+
+        return (self.rates.to_scipy() - sparse.diags_array(concrete(self.exit_rates))).tocsr()
+
+    def to_frame(self) -> Any:
+        """Q as a DataFrame, sources in its rows."""
+        import pandas as pd
+
+        labels = pd.Index(self.states or range(self.n), tupleize_cols=False)
+        return pd.DataFrame(concrete(self.matrix), index=labels, columns=labels)
+
+    def __repr__(self) -> str:
+        kind = "sparse" if self.is_sparse else "dense"
+        head = f"Generator: {self.n} states, {kind}" + (f", batch {self.batch}" * bool(self.batch))
+        if self.n > 12 or self.batch or is_traced(self):
+            return head
+        return f"{head}\n{self.to_frame()}"
+
+
+class _Parts:
+    """The fields of a generator, on their way past the constructor's checks."""
+
+    def __init__(self, *fields: Any) -> None:
+        self.fields = fields
+
+
+def assemble(
+    rates: Storage, loss: Array, states: States = None, grid_error: GridError | None = None
+) -> Generator:
+    """A generator from parts that are known to be valid. `loss` has shape (*batch, n)."""
+    return Generator(_Parts(rates, loss, states, grid_error))
+
+
+def as_generator(Q: Any) -> Generator:
+    """`Q` if it is a generator, else `Generator(Q)`."""
+    return Q if isinstance(Q, Generator) else Generator(Q)
+
+
+def _stacked(values: list[Any], name: str) -> Array:
+    if not is_traced(values) and all(np.ndim(value) == 0 for value in values):
+        return real_array(values, name)
+    arrays = [real_array(value, name) for value in values]
+    xp = namespace(*arrays)
+    return xp.stack(xp.broadcast_arrays(*arrays), axis=-1)
+
+
+def _from_storage(storage: Storage, loss: Any, states: States) -> Generator:
+    storage = checked_entries(storage, states, "rate")
+    if isinstance(loss, Mapping) or np.ndim(loss) > 0:
+        loss, _ = aligned(loss, states, storage.n, "loss", missing=0.0)
+    loss = real_array(loss, "loss")
+    if np.broadcast_shapes(loss.shape[:-1], storage.batch) != storage.batch:
+        raise InputError(f"loss has shape {loss.shape}; give the rates the same batch axes.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = storage.row_sums() + loss
+    loss = namespace(loss, total).broadcast_to(loss, total.shape)
+    loss = checked(
+        loss,
+        (loss >= 0) & (total < np.inf),
+        lambda at: (
+            f"State {label(states, at[-1])!r} has a loss of {concrete(loss)[at]:g} and a total rate "
+            f"of {concrete(total)[at]:g}; both must be finite and not negative."
+        ),
+    )
+    return assemble(storage, loss if is_traced(loss) else loss.copy(), states)
+
+
+def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
+    if isinstance(Q, Mapping):
+        raise InputError("Q is a mapping; use Generator.from_rates for {(source, target): rate}.")
+    single = getattr(Q, "dtype", None) == np.float32
+    rates, diagonal, states = split_matrix(Q, states, "Q")
+    rates = checked_entries(rates, states, "rate")
+    rounding = (4 + rates.n**0.5) * (float(np.finfo(np.float32).eps) if single else EPS)
+    tolerance = max(ROW_TOLERANCE, rounding)
+    with np.errstate(over="ignore", invalid="ignore"):
+        exits = rates.row_sums()
+        deficit = -diagonal - exits
+        slack = tolerance * exits
+        ok = (deficit >= -slack) & (deficit < np.inf) & (lossy | (deficit <= slack))
+        # A deficit at rounding level is no leak, but its derivative is kept, so that the
+        # gradient with respect to a bare matrix is that of expm(Q t) with every entry free.
+        real = (deficit > rounding * exits) & lossy
+    xp = namespace(deficit)
+    dust = deficit - jax.lax.stop_gradient(deficit) if is_traced(deficit) else 0.0
+    loss = checked(
+        xp.where(real, deficit, dust),
+        ok,
+        lambda at: _unbalanced(rates, diagonal, deficit, states, at, columns),
+    )
+    return _Parts(rates, loss, states, None)
+
+
+def _unbalanced(
+    rates: Storage,
+    diagonal: Array,
+    deficit: Array,
+    states: States,
+    at: tuple[int, ...],
+    columns: bool,
+) -> str:
+    line, other = ("column", "rows") if columns else ("row", "columns")
+    diagonal, total = concrete(diagonal), -concrete(deficit)
+    head = (
+        f"The {line} of state {label(states, at[-1])!r}{in_batch(at[:-1])} sums to {total[at]:.6g}"
+    )
+    if not np.isfinite(total[at]):
+        return (
+            f"{head}; every entry must be finite. If the rates are huge, use a shorter time unit."
+        )
+    inflow = concrete(rates.left(np.ones(rates.n)))
+    excess = inflow + diagonal
+    transposed = "Generator(Q)" if columns else "Generator.from_columns"
+    if np.all(np.abs(excess) <= 1e-9 * inflow):
+        return f"{head}, not zero, but the {other} sum to zero: use {transposed}."
+    if np.allclose(total, 1.0):
+        return f"{head}: these are probabilities, not rates. Use invprob.chains.Chain."
+    if total[at] < 0:
+        return (
+            f"{head}, not zero. If mass is lost, use Generator(Q, lossy=True); "
+            "Generator.from_rates fills in the diagonal for you."
+        )
+    if np.all(excess <= 1e-9 * inflow):
+        return f"{head}, above zero. If {other} hold the sources, use {transposed} with lossy=True."
+    return f"{head}, above zero. Correct its diagonal, or let Generator.from_rates fill it in."
