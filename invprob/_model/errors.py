@@ -19,3 +19,7 @@ class AccuracyError(InvprobError):
 
 class LimitError(InvprobError):
     """The job is larger than a stated limit."""
+
+
+class MissingExtraError(InvprobError, ImportError):
+    """An optional dependency is not installed."""
