@@ -1,0 +1,246 @@
+"""The forward-backward pass and Viterbi's, for any kind of step. Nothing here validates.
+
+Every function takes:
+
+- `start` (..., n): the law at the first look. It is not normalised.
+- `looks` (T, ..., n): each look's likelihood in each state, or its logarithm if `log_looks`.
+- `steps`: None, or a tree with T - 1 rows; row k leads from look k to look k + 1.
+- `first` (T, ...), optional: true where a new sequence begins. The step into it is ignored and the
+  law is `start` again, which may then also be given for each look, as (T, ..., n).
+
+`looks` has the whole batch shape. `increments` (T, ...) are log P(look | the earlier looks of its
+sequence): they sum to the log-likelihood, and are -inf from the first impossible look on.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._inverse.logs import log, log_normalised, peak, rescued
+from invprob._inverse.moves import UNDERFLOW, Moves
+from invprob._model.arrays import Array
+
+# The scaled pass stands unless underflow and the moves' error could shift the likelihood by this.
+DOUBT = 1e-9
+
+Move = Callable[[Array, Any], Array]
+# Bayes' rule at one look: (predicted, look) -> (filtered, increment).
+Update = Callable[[Array, Array], tuple[Array, Array]]
+
+
+def forward(
+    start: Array,
+    looks: Array,
+    steps: Any,
+    push: Move,
+    *,
+    first: Array = None,
+    log_looks: bool = False,
+) -> tuple[Array, Array]:
+    """The filtered laws (T, ..., n) and the increments, in every mode of differentiation.
+
+    This is the scaled pass alone: a state that falls 1e-308 behind the best is forgotten, which
+    `smooth` would notice and mend. An impossible sequence leaves the others' derivatives finite.
+    """
+    update = _update_with_logs if log_looks else _update
+    return _sweep(start, looks, steps, first, push, update)[1:]
+
+
+def smooth(
+    start: Array,
+    looks: Array,
+    steps: Any,
+    moves: Moves,
+    *,
+    first: Array = None,
+    log_looks: bool = False,
+) -> tuple[Array, Array]:
+    """The law at each look given its whole sequence (NaN if impossible), and the increments.
+
+    Where the scaled pass cannot vouch for its answer, it is done again in logarithms.
+    """
+    arguments = start, looks, steps, moves, first
+    posterior, increments, doubtful = _smooth_scaled(*arguments, log_looks)
+    redo = functools.partial(_smooth_in_logs, log_looks=log_looks)
+    return rescued(doubtful, (posterior, increments), redo, *arguments)
+
+
+@functools.partial(jax.jit, static_argnames="log_looks")
+def viterbi(
+    start: Array,
+    looks: Array,
+    steps: Any,
+    moves: Moves,
+    *,
+    first: Array = None,
+    log_looks: bool = False,
+) -> tuple[Array, Array]:
+    """The likeliest path (T, ...), and increments that sum to log P(that path and the looks)."""
+
+    def update(predicted: Array, look: Array) -> tuple[Array, Array]:
+        score = predicted + look
+        top = score.max(-1)
+        return score - jnp.where(top == -jnp.inf, 0.0, top)[..., None], top
+
+    def trace(later: Array, row: Any) -> tuple[Array, Array]:
+        score, step, cut = row
+        link = moves.log_column(later, score.shape[-1], step)
+        state = (score + (link if cut is None else jnp.where(cut[..., None], 0.0, link))).argmax(-1)
+        return state, state
+
+    moves, looks = moves.logged(), looks if log_looks else log(looks)
+    _, scores, increments = _sweep(log(start), looks, steps, first, moves.best, update)
+    last = scores[-1].argmax(-1)
+    rows = scores[:-1], steps, None if first is None else first[1:]
+    path = jax.lax.scan(trace, last, rows, reverse=True)[1]
+    return jnp.concatenate([path, last[None]]), increments
+
+
+def pack(lengths: np.ndarray, lanes: int = 256) -> tuple[np.ndarray, np.ndarray]:
+    """Lay sequences of unequal length end to end in parallel lanes of nearly equal height.
+
+    The sequences' rows are numbered consecutively. Returns `rows` (T, lanes), the row in each
+    slot or -1 for padding, and `first`. Padding is `first`, so it touches no sequence.
+    """
+    lengths = np.asarray(lengths)
+    lanes = max(1, min(lanes, int(lengths.sum() // lengths.max())))
+    lane, offset = np.empty((2, len(lengths)), dtype=np.intp)
+    heights = np.zeros(lanes, dtype=np.intp)
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        # The longest sequences left go to the lowest lanes, if that levels them.
+        low = np.argsort(heights, kind="stable")[: len(order)]
+        low = low[heights[low] < heights[low[0]] + max(lengths[order[0]], 1)]
+        dealt, order = order[: len(low)], order[len(low) :]
+        lane[dealt], offset[dealt] = low, heights[low]
+        heights[low] += lengths[dealt]
+    row = np.arange(lengths.sum())
+    within = row - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    slot = np.repeat(offset, lengths) + within, np.repeat(lane, lengths)
+    rows, first = np.full((heights.max(), lanes), -1), np.ones((heights.max(), lanes), dtype=bool)
+    rows[slot], first[slot] = row, within == 0
+    return rows, first
+
+
+def _sweep(
+    start: Array,
+    looks: Array,
+    steps: Any,
+    first: Array,
+    move: Move,
+    update: Update,
+    reverse: bool = False,
+) -> tuple[Array, Array, Array]:
+    """The predicted and filtered vectors and the increments, from either end."""
+    head, rest = (-1, slice(None, -1)) if reverse else (0, slice(1, None))
+    varies = start.ndim == looks.ndim
+
+    def advance(filtered: Array, row: Any) -> tuple[Array, Any]:
+        look, step, cut, fresh = row
+        predicted = move(filtered, step)
+        if cut is not None:
+            predicted = jnp.where(cut[..., None], fresh if varies else start, predicted)
+        filtered, increment = update(predicted, look)
+        return filtered, (predicted, filtered, increment)
+
+    opening = start[head] if varies else start
+    filtered, increment = update(opening, looks[head])
+    rows = looks[rest], steps, None if first is None else first[1:], start[rest] if varies else None
+    later = jax.lax.scan(advance, filtered, rows, reverse=reverse)[1]
+    edge = jnp.broadcast_to(opening, filtered.shape), filtered, increment
+    return tuple(  # type: ignore[return-value]
+        jnp.concatenate([many, one[None]] if reverse else [one[None], many])
+        for one, many in zip(edge, later, strict=True)
+    )
+
+
+def _normalised(weights: Array) -> tuple[Array, Array]:
+    # Dividing by a constant first keeps 1 / total**2, which overflows, out of the derivatives.
+    scale = jax.lax.stop_gradient(weights).sum(-1, keepdims=True)
+    weights = weights / jnp.where(scale == 0, 1.0, scale)
+    total = jnp.where(scale == 0, 1.0, weights.sum(-1, keepdims=True))
+    return weights / total, (jnp.log(scale) + jnp.log(total))[..., 0]
+
+
+def _rescaled(looks: Array, log_looks: bool) -> tuple[Array, Array]:
+    """`looks` with their largest entry at 1, and the log of the factor taken out."""
+    if log_looks:
+        shift = peak(looks)
+        return jnp.exp(looks - shift), shift[..., 0]
+    top = jax.lax.stop_gradient(looks).max(-1, keepdims=True)
+    top = jnp.where(top == 0, 1.0, top)
+    return looks / top, jnp.log(top[..., 0])
+
+
+def _update(predicted: Array, look: Array) -> tuple[Array, Array]:
+    return _normalised(predicted * look)
+
+
+def _update_with_logs(predicted: Array, look: Array) -> tuple[Array, Array]:
+    # States that cannot be occupied do not set the scale, however well they fit the look.
+    shift = peak(jnp.where(predicted > 0, look, -jnp.inf))
+    filtered, increment = _update(predicted, jnp.exp(jnp.minimum(look - shift, 300.0)))
+    return filtered, increment + shift[..., 0]
+
+
+def _update_in_logs(predicted: Array, look: Array) -> tuple[Array, Array]:
+    shift = peak(look)
+    filtered, increment = log_normalised(predicted + (look - shift))
+    return filtered, increment + shift[..., 0]
+
+
+@functools.partial(jax.jit, static_argnames="log_looks")
+def _smooth_scaled(
+    start: Array, looks: Array, steps: Any, moves: Moves, first: Array, log_looks: bool
+) -> tuple[Array, Array, Array]:
+    looks, scales = _rescaled(looks, log_looks)
+    filtered, increments = forward(start, looks, steps, moves.push, first=first)
+    ones = jnp.ones(looks.shape[-1])
+    future = _sweep(ones, looks, steps, first, moves.pull, _update, reverse=True)[0]
+    posterior, overlap = _normalised(filtered * future)
+    constants = jax.lax.stop_gradient((start, looks, steps, moves, increments))
+    doubtful = ~(_doubt(*constants, first) <= DOUBT) | (overlap == -jnp.inf).any(0)
+    return posterior, increments + scales, doubtful
+
+
+def _doubt(
+    start: Array, looks: Array, steps: Any, moves: Moves, increments: Array, first: Array
+) -> Array:
+    """How far the log-likelihood moves if every rounding to zero is replaced by its bound.
+
+    The bounds are carried, not summed step by step: a forgotten state can regain the lead.
+    """
+
+    def pull(v: Array, step: Any) -> Array:
+        return moves.pull(v, step) + moves.error * v.max(-1, keepdims=True)
+
+    def update(predicted: Array, look: Array) -> tuple[Array, Array]:
+        return _normalised(predicted * look + UNDERFLOW)
+
+    ones = jnp.ones(looks.shape[-1])
+    _, future, upper = _sweep(ones, looks, steps, first, pull, update, reverse=True)
+    if first is None:
+        opening = jnp.log((jnp.broadcast_to(start, looks.shape)[0] * future[0]).sum(-1))
+    else:
+        opens = jnp.asarray(first).at[0].set(True)
+        opening = jnp.where(opens, jnp.log((start * future).sum(-1)), 0.0).sum(0)
+    return abs((upper - increments).sum(0) + opening)
+
+
+@functools.partial(jax.jit, static_argnames="log_looks")
+def _smooth_in_logs(
+    start: Array, looks: Array, steps: Any, moves: Moves, first: Array, log_looks: bool
+) -> tuple[Array, Array]:
+    moves, looks = moves.logged(), looks if log_looks else log(looks)
+    _, filtered, increments = _sweep(
+        log(start), looks, steps, first, moves.log_push, _update_in_logs
+    )
+    zeros = jnp.zeros(looks.shape[-1])
+    future = _sweep(zeros, looks, steps, first, moves.log_pull, _update_in_logs, reverse=True)[0]
+    posterior, overlap = log_normalised(filtered + future)
+    possible = overlap[..., None] > -jnp.inf
+    return jnp.where(possible, jnp.exp(posterior), jnp.nan), increments
