@@ -17,6 +17,9 @@ _HOMES = {
     "Generator": "_model.generator",
     "Gaussian": "_model.noise",
     "Poisson": "_model.noise",
+    "Schedule": "_model.schedule",
+    "forward": "_evolve.forward",
+    "transition": "_evolve.forward",
     # end of names
 }
 _FIELDS = ("chains", "decay", "fit", "kernels", "mixtures", "plots", "ranges")

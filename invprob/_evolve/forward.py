@@ -1,0 +1,109 @@
+"""Running a process forward, with the input checked and the labels kept."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._evolve.action import propagator, push
+from invprob._model.arrays import Array, batch_shape, checked, is_pandas
+from invprob._model.errors import AccuracyError, LimitError
+from invprob._model.generator import Generator
+from invprob._model.labels import like_input
+from invprob._model.schedule import Schedule, as_process
+from invprob._model.spectra import as_spectrum, as_time
+
+MATRIX_STATES = 10_000
+# The most numbers that one result may hold: 16 GB.
+RESULT_ENTRIES = 2e9
+INVERSE_TOLERANCE = 1e-10
+
+
+def forward(Q: Any, p: Any, t: Any) -> Any:
+    """The spectrum after time `t`: `p @ expm(Q t)`.
+
+    No entry is negative. Up to 1,024 states, and for every dense generator, each entry above
+    1e-250 of the mass is right to 1e-10 of itself. For larger sparse generators the errors add up
+    to at most 1e-10 of the mass.
+
+    Args:
+        Q: A generator, anything that `Generator` takes, or a `Schedule`.
+        p: Probabilities, counts or amounts, states last; nothing is normalised. A Series or a
+            DataFrame is aligned by label. A dict may leave out the empty states.
+        t: Times, not negative. They broadcast against the batch axes of `Q` and `p`, so one `p`
+            with many times gives a row for each time.
+
+    Returns:
+        An array, or a Series or DataFrame if pandas came in.
+    """
+    G = as_process(Q)
+    spectrum, states = as_spectrum(
+        p, G.states, G.n, missing=0.0 if isinstance(p, Mapping) else None
+    )
+    times = as_time(t)
+    if times.ndim or spectrum.ndim > 1 or G.batch:
+        _check_size(batch_shape(Q=G.batch, p=spectrum.shape[:-1], t=times.shape), G.n)
+    result = push(G, spectrum, times)
+    rows = times if spectrum.ndim == 1 and isinstance(times, np.ndarray) else None
+    return like_input(result, states, p, Q, index=rows)
+
+
+def transition(Q: Any, t: Any, *, inverse: bool = False) -> Any:
+    """The matrix `expm(Q t)`: entry (i, j) is the probability of being in j a time `t` after i.
+
+    Each entry above 1e-250 is right to 1e-10 of itself. The result is dense.
+
+    Args:
+        Q: A generator, anything that `Generator` takes, or a `Schedule`.
+        t: Times, not negative. They broadcast against the batch axes of `Q`.
+        inverse: Give `expm(-Q t)`, which undoes the process but holds no probabilities. It is
+            right to 1e-10 of the largest entry in each row, or refused.
+
+    Returns:
+        An array, or a DataFrame if `Q` is one and `t` is one time.
+    """
+    G = as_process(Q)
+    times = as_time(t, reverse="inverse=True here, or backward for a spectrum")
+    if G.n > MATRIX_STATES:
+        raise LimitError(
+            f"A transition matrix of {G.n:,} states is past the limit of {MATRIX_STATES:,}. "
+            "Use forward, which needs no matrix."
+        )
+    if times.ndim or G.batch:
+        _check_size(batch_shape(Q=G.batch, t=times.shape), G.n**2)
+    matrix = _inverse(G, times) if inverse else propagator(G, times)
+    if not is_pandas(Q) or matrix.ndim > 2:
+        return matrix
+    frame = like_input(matrix, G.states, Q)
+    return frame.set_axis(frame.columns) if is_pandas(frame) else frame
+
+
+def _inverse(G: Generator | Schedule, t: Array) -> Array:
+    """expm(-Q t), checked against the product of two unequal parts, which rounds otherwise."""
+    matrix = propagator(G, t, True)
+    early, late = propagator(G, 0.3 * t, True), propagator(G, 0.7 * t, True, start=0.3 * t)
+    xp = jnp if isinstance(matrix, jax.core.Tracer) else np
+    value, early, late = (xp.asarray(part) for part in (matrix, early, late))
+    with np.errstate(all="ignore"):
+        size = abs(value).max(-1, keepdims=True)
+        ok = (abs(late @ early - value) <= INVERSE_TOLERANCE * size) & (size < np.inf)
+    return checked(
+        matrix,
+        ok.all((-2, -1), keepdims=True),
+        lambda at: (
+            "expm(-Q t) "
+            + ("is lost in rounding" if np.isfinite(value[at[:-2]]).all() else "overflows")
+            + " at this time. Use a shorter time, or backward or recover for one spectrum."
+        ),
+        AccuracyError,
+    )
+
+
+def _check_size(batch: tuple[int, ...], each: int) -> None:
+    if (entries := np.prod(batch, dtype=float) * each) > RESULT_ENTRIES:
+        raise LimitError(
+            f"The result would hold {entries:.3g} numbers, past the limit of {RESULT_ENTRIES:.0e}. "
+            "Ask for fewer times or spectra in each call."
+        )
