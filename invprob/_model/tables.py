@@ -1,0 +1,273 @@
+"""The table reader: named columns of text and numbers, and errors that name the line."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from invprob._model.errors import InputError
+from invprob._model.labels import listing
+from invprob._model.numerals import MISSING, decimal_marks, readings
+from invprob._model.sheets import TOP_LINES, Sheet, read_sheets
+
+# A column's name, its accepted names (the first that is present wins), or its position.
+Column: TypeAlias = str | tuple[str, ...] | int
+
+_UNIT = re.compile(r"(?<=\S)\s?[(\[]([^()\[\]]*)[)\]]$")
+_TOTALS = ("total", "totals", "sum", "grand total")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header over rows of text. Names match in any case, with or without a "(unit)"."""
+
+    name: str
+    header: tuple[str, ...]
+    cells: np.ndarray
+    lines: np.ndarray
+    separator: str
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def error(self, row: int, message: str) -> InputError:
+        """An error that names the file and the line of a row."""
+        return InputError(f"{self.name}, line {self.lines[row]}: {message}")
+
+    def has(self, column: Column) -> bool:
+        """Whether the column is there."""
+        return bool(_matches(self.header, column))
+
+    def position(self, column: Column) -> int:
+        """Where the column stands."""
+        found = _matches(self.header, column)
+        if not found:
+            raise _lacking(self.name, self.header, column)
+        if len(found) > 1:
+            names = listing([self.header[j] for j in found])
+            raise InputError(f"{self.name} has the same column twice ({names}); rename one.")
+        return found[0]
+
+    def heading(self, column: Column) -> str:
+        """The column's name as the file spells it."""
+        return self.header[self.position(column)]
+
+    def unit(self, column: Column) -> str:
+        """What stands in brackets after the column's name, such as "mm" in "range (mm)"."""
+        match = _UNIT.search(self.heading(column))
+        return match[1].strip() if match else ""
+
+    def blank(self, column: Column) -> np.ndarray:
+        """Which cells hold no number on purpose: empty, NA, n/a, NaN or a dash."""
+        cells = self.cells[:, self.position(column)].tolist()
+        blanks = {cell for cell in set(cells) if cell.lower() in MISSING}
+        return np.fromiter(map(blanks.__contains__, cells), bool, len(cells))
+
+    def text(self, column: Column, *, blank: bool = False) -> np.ndarray:
+        """The cells as an object array of `str`. An empty one is an error unless `blank`."""
+        cells = self.cells[:, self.position(column)]
+        if not blank and not (filled := cells.astype(bool)).all():
+            raise self.error(int(filled.argmin()), f"{self._called(column)} is empty; fill it in.")
+        joined = "".join(cells.tolist())
+        if joined.isascii() and "'" not in joined:
+            return cells.copy()
+        return np.array([as_label(cell) for cell in cells], dtype=object)
+
+    def numbers(
+        self, column: Column, *, blank: float | None = None, allow: Sequence[str] = ()
+    ) -> np.ndarray:
+        """The cells as finite floats.
+
+        A blank cell becomes `blank`, or is an error if that is None. `allow` may hold "inf",
+        "%" (5% is read as 0.05) and "<" (<5 is read as 5); `marked` tells which cells had a sign.
+        """
+        cells = self.cells[:, self.position(column)]
+        if self.separator == "," or self._marks == {"."}:
+            try:
+                values = cells.astype(np.float64)
+                # Python would read 1_0 as ten.
+                if np.isfinite(values).all() and "_" not in "".join(cells.tolist()):
+                    return values
+            except ValueError:
+                pass
+        return self._parsed(column, blank, allow)[:, 0]
+
+    def rounding(self, column: Column) -> np.ndarray:
+        """Half a unit of each number's last typed digit: 0.0005 for 0.120, NaN for a blank."""
+        return self._parsed(column, np.nan, ("inf", "%", "<"))[:, 1]
+
+    def marked(self, column: Column, sign: str) -> np.ndarray:
+        """Which cells hold the sign "%" or "<"."""
+        return np.array([sign in cell for cell in self.cells[:, self.position(column)]], bool)
+
+    def uncertainty(self, column: Column, values: np.ndarray) -> np.ndarray:
+        """Absolute uncertainties of `values`, from numbers or percentages; NaN where blank."""
+        sigma = self.numbers(column, blank=np.nan, allow=["%"])
+        if (sigma < 0).any():
+            raise self.error(int(np.argmax(sigma < 0)), f"{self._called(column)} is negative.")
+        plain = np.abs(values) / 100 if "%" in self.heading(column) else 1.0
+        return sigma * np.where(self.marked(column, "%"), np.abs(values), plain)
+
+    def values(self, column: Column) -> np.ndarray:
+        """Floats (NaN where blank) if most cells are numbers, else text (None where empty)."""
+        cells = self.cells[:, self.position(column)]
+        sample = [cell for cell in cells[:: 1 + len(cells) // 1000] if cell.lower() not in MISSING]
+        if 2 * sum(bool(readings(cell)) for cell in sample) > len(sample):
+            return self.numbers(column, blank=np.nan)
+        text = self.text(column, blank=True)
+        text[~text.astype(bool)] = None
+        return text
+
+    def _called(self, column: Column) -> str:
+        heading = self.heading(column)
+        return f"column {heading!r}" if heading else f"column {self.position(column) + 1}"
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        return decimal_marks(self.cells[:: 1 + self.cells.size // 20_000].flat)
+
+    def _parsed(self, column: Column, blank: float | None, allow: Sequence[str]) -> np.ndarray:
+        cells = self.cells[:, self.position(column)].tolist()
+
+        def fault(cell: str, why: str) -> InputError:
+            shown = repr(cell if len(cell) < 40 else cell[:36] + "...") if cell else "empty"
+            return self.error(cells.index(cell), f"{self._called(column)} is {shown}{why}.")
+
+        options = {}
+        for cell in dict.fromkeys(cells):
+            bare = cell.removeprefix("<").lstrip() if "<" in allow else cell
+            options[cell] = readings(bare.removesuffix("%").rstrip() if "%" in allow else bare)
+        marks = {mark for found in options.values() if len(found) == 1 for mark in found}
+        usual = "," if self.separator == ";" else "."
+        parsed = {}
+        for cell, found in options.items():
+            if not found:
+                if blank is None or cell.lower() not in MISSING:
+                    raise fault(cell, "; give a plain number")
+                parsed[cell] = blank, np.nan
+                continue
+            if len(set(found.values())) > 1:
+                known = marks or self._marks or {usual} & set(cell)
+                known = {"."} if self.separator == "," and "." in cell and not marks else known
+                if len(known) != 1:
+                    both = " or ".join(f"{value:g}" for value, _ in found.values())
+                    raise fault(cell, f", which could be {both}; drop the thousands separators")
+                found = {mark: found[mark] for mark in known}
+            value, half_digit = next(iter(found.values()))
+            if abs(value) == np.inf and "inf" not in allow:
+                raise fault(cell, "; give a finite number")
+            scale = 100 if cell.endswith("%") else 1
+            parsed[cell] = value / scale, half_digit / scale
+        return np.array([parsed[cell] for cell in cells], dtype=np.float64).reshape(-1, 2)
+
+
+def read_table(path: str | Path, *required: str | tuple[str, ...]) -> Table:
+    """The table in a CSV, tab-separated or .xlsx file.
+
+    The header is the first row that has every `required` column, on the first sheet that has
+    one. Without `required` it is the first row that is about as wide as the table.
+    """
+    nearest: tuple[int, InputError] | None = None
+    for sheet in read_sheets(path):
+        if not required:
+            return table_below(sheet, first_full_row(sheet))
+        row, lacking = find_header(sheet, required)
+        if not lacking:
+            return table_below(sheet, row)
+        if nearest is None or len(lacking) < nearest[0]:
+            nearest = len(lacking), _lacking(sheet.name, tuple(sheet.cells[row]), lacking[0])
+    assert nearest is not None
+    raise nearest[1]
+
+
+def find_header(sheet: Sheet, required: Sequence[Column]) -> tuple[int, list[Column]]:
+    """The row that has most of the `required` columns, and those that it lacks."""
+    best = first_full_row(sheet), list(required)
+    top = sheet.cells[:TOP_LINES]
+    for row in sorted(range(len(top)), key=lambda row: top[row, 0].startswith("#")):
+        lacking = [column for column in required if not _matches(top[row], column)]
+        best = (row, lacking) if len(lacking) < len(best[1]) else best
+        if not lacking:
+            break
+    return best
+
+
+def first_full_row(sheet: Sheet) -> int:
+    """The first row that is not a title or a comment; a matrix's header may lack one cell."""
+    top = sheet.cells[:TOP_LINES]
+    rows = [row for row in range(len(top)) if not _is_comment(top[row])] or [0]
+    filled = top[rows].astype(bool).sum(axis=1)
+    usual = Counter(filled[::-1].tolist()).most_common(1)[0][0]
+    wide = (filled >= max(usual - 1, min(usual, 2))) | (~top[rows, 0].astype(bool) & (usual == 2))
+    return rows[int(wide.argmax())]
+
+
+def table_below(sheet: Sheet, row: int, header: Sequence[str] | None = None) -> Table:
+    """The rows under `row`, less comments, with that row as their header unless one is given."""
+    cells, lines = sheet.cells[row + 1 :], sheet.lines[row + 1 :]
+    first = "".join(cells[:, 0].tolist())
+    if "#" in first or "`" in first:
+        kept = [not _is_comment(line) for line in cells]
+        cells, lines = cells[kept], lines[kept]
+    names = [as_label(name) for name in (sheet.cells[row] if header is None else header)]
+    if not len(cells):
+        raise InputError(f"{sheet.name} has no rows under its header on line {sheet.lines[row]}.")
+    table = Table(sheet.name, tuple(names), cells, lines, sheet.separator)
+    width = max((j + 1 for j, name in enumerate(names) if name), default=len(names))
+    if (spilt := cells[:, width:].astype(bool).any(axis=1)).any():
+        raise table.error(
+            int(spilt.argmax()),
+            "there are more cells than column names. Name every column, and with decimal commas "
+            "separate the cells by semicolons.",
+        )
+    if "\n" in first or "\r" in first or "\n" in cells[-1, -1]:
+        _refuse_open_quote(table)
+    last = cells[-1, 0].lower().rstrip(":")
+    if last in _TOTALS and cells[-1, 0] not in (*names, *cells[:-1, 0]):
+        raise table.error(-1, "this row holds totals, not data; delete it.")
+    return Table(sheet.name, tuple(names[:width]), cells[:, :width], lines, sheet.separator)
+
+
+def as_label(cell: str) -> str:
+    """A label in composed Unicode, less the apostrophe that kept it from being a formula."""
+    return unicodedata.normalize("NFC", re.sub(r"^'(?=[-+=@])", "", cell))
+
+
+def _refuse_open_quote(table: Table) -> None:
+    """A quotation mark that is never closed takes the rest of the file into one cell."""
+    for cell in table.cells[-1]:
+        swallowed = cell.splitlines()[1:]
+        if any(line.count(table.separator) >= len(table.header) - 1 for line in swallowed):
+            raise table.error(-1, f"the quotation mark before {cell[:20]!r} is not closed.")
+
+
+def _is_comment(row: np.ndarray) -> bool:
+    first = row[0]
+    alone = len(row) > 1 and not any(row[1:])
+    return bool(first.startswith(("# ", "```")) or first == "#" or (first[:1] == "#" and alone))
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_\-#]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _matches(header: Sequence[str] | np.ndarray, column: Column) -> list[int]:
+    if isinstance(column, int):
+        return [column] if column < len(header) else []
+    for name in (column,) if isinstance(column, str) else column:
+        for spell in (str, _key, lambda text: _key(_UNIT.sub("", text)).removesuffix("%")):
+            wanted = name if spell is str else _key(name)
+            if found := [j for j, text in enumerate(header) if spell(text) == wanted]:
+                return found
+    return []
+
+
+def _lacking(name: str, header: Sequence[str], column: Column) -> InputError:
+    wanted = " or ".join(map(repr, column[:3])) if isinstance(column, tuple) else repr(column)
+    return InputError(f"{name} has no column {wanted}; its columns are {listing(header, 12)}.")

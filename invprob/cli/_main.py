@@ -1,0 +1,131 @@
+"""Finding the subcommands, giving them their shared options, and turning errors into one line."""
+
+import inspect
+import os
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from invprob._model.errors import InputError, InvprobError
+from invprob.cli import _outputs, _terminal
+from invprob.cli._report import Report
+
+_SHARED = {
+    "json": (False, bool, "Print JSON instead of tables."),
+    "output": (None, Path | None, "Write the results to a .csv, .tsv, .xlsx or .json file."),
+    "plot": (None, Path | None, "Draw the result to a .png, .svg or .pdf file."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status: 0, 1 for a refusal, 2 for a wrong usage."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+        _keep_compiled_code()
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    arguments = list(arguments) or ["--help"]
+    try:
+        command = typer.main.get_command(_application(arguments[0]))
+        return command.main(arguments, "invprob", standalone_mode=False) or 0
+    except InvprobError as error:
+        message, status = str(error), 1
+    except MemoryError:
+        message, status = "There is not enough memory for this job.", 1
+    except Exception as error:
+        if hasattr(error, "format_message"):  # typer's own; their class depends on its version
+            name = arguments[0] + " " if arguments[0] in _names() else ""
+            message, status = f"{error.format_message()} See: invprob {name}--help", 2
+        elif os.environ.get("INVPROB_TRACEBACK"):
+            raise
+        else:
+            message = (
+                f"Unexpected {type(error).__name__}: {error} (INVPROB_TRACEBACK=1 shows where)"
+            )
+            status = 3
+    _terminal.complain(message)
+    return status
+
+
+def _names() -> list[str]:
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    return [module.name for module in modules if not module.name.startswith("_")]
+
+
+def _application(chosen: str) -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    application.callback()(_top)
+    for name in [chosen] if chosen in _names() else _names():
+        command = import_module(f"invprob.cli.{name}").command
+        reports = inspect.signature(command).return_annotation is Report
+        application.command(name)(_reporting(command) if reports else command)
+    return application
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("invprob", metadata.version("invprob"))
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Inverse probability for Markov processes. To try it: invprob example"""
+
+
+def _reporting(command: Callable[..., Report]) -> Callable[..., None]:
+    """`command` with the options --json, --output and --plot."""
+
+    def run(json: bool, output: Path | None, plot: Path | None, **options: Any) -> None:
+        _outputs.check(output, plot, [path for path in options.values() if isinstance(path, Path)])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("default", UserWarning)
+            report = command(**options)
+        report.notes += [str(warning.message) for warning in caught]
+        if plot is not None and report.draw is None:
+            raise InputError("There is nothing to draw for this result; leave out --plot.")
+        _outputs.write(report, output, plot)
+        if json:
+            print(report.to_json())
+        else:
+            _terminal.show(report)
+
+    parameters = list(inspect.signature(command).parameters.values())
+    for name, (default, kind, text) in _SHARED.items():
+        annotation = Annotated[kind, typer.Option(f"--{name}", help=text)]  # type: ignore[valid-type]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters.append(inspect.Parameter(name, keyword, default=default, annotation=annotation))
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__doc__ = command.__doc__
+    return run
+
+
+def _keep_compiled_code() -> None:
+    """Let later runs skip compilation. JAX's own setting of the folder wins, even if empty."""
+    from platformdirs import user_cache_path
+
+    warnings.filterwarnings("ignore", message=".*persistent compilation cache")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    try:
+        folder = user_cache_path("invprob")
+        # What the cache holds is run as code, so nobody else may write to it.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    if os.access(folder, os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
