@@ -1,21 +1,317 @@
 """How measurements differ from the spectrum that they measure."""
 
-from typing import Any
+import abc
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._model.arrays import (
+    Array,
+    checked,
+    concrete,
+    is_pandas,
+    is_scipy_sparse,
+    namespace,
+    real_array,
+)
+from invprob._model.errors import InputError
+from invprob._model.labels import States, as_states, label, square_frame
+from invprob._model.matrices import in_batch
+from invprob._model.spectra import aligned
+
+# No reading is taken to be more precise than this share of itself.
+FINEST = 1e-10
 
 
 class Noise(eqx.Module):
-    """A model of measurement error."""
+    """A model of measurement error. Data have one entry for each channel, or NaN if not measured.
+
+    Without a response the channels are the states.
+    """
+
+    response: eqx.AbstractVar[Any]
+
+    @abc.abstractmethod
+    def loglik(self, spectrum: Array, data: Array) -> Array:
+        """The log-likelihood of `data` (channels last) given `spectrum`; a pure JAX function."""
+
+    @abc.abstractmethod
+    def misfit(self, expected: Array, data: Array) -> Array:
+        """Chi-square or deviance of `data` about the `expected` signal (channels last), in JAX."""
+
+    @abc.abstractmethod
+    def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
+        """The fields as arrays over the channels, and the data once they are checked."""
+
+    def expected(self, spectrum: Array) -> Array:
+        """The signal that `spectrum` puts into each channel."""
+        return spectrum if self.response is None else spectrum @ self.response
+
+    def bind(
+        self, data: Any, states: States, n: int, name: str = "p"
+    ) -> tuple[Self, Array, States]:
+        """This noise and `data` as checked arrays in one order, and the labels of the channels."""
+        response, channels = _response(self.response, states, n)
+        width = n if response is None else response.shape[-1]
+        values, channels = aligned(data, channels, width, name, missing=np.nan)
+        xp = namespace(values)
+        values = checked(
+            values,
+            ~xp.isinf(values).any(-1, keepdims=True) & ~xp.isnan(values).all(-1, keepdims=True),
+            lambda at: (
+                f"{name}{in_batch(at[:-1])} is infinite somewhere, or NaN everywhere; give at "
+                "least one finite measurement."
+            ),
+        )
+        fields, values = self._fitted_to(values, channels)
+        bound = copy.copy(self)
+        for field, value in {**fields, "response": response}.items():
+            object.__setattr__(bound, field, value)
+        return bound, values, channels
 
 
 class Gaussian(Noise):
-    """Normal errors."""
+    """Normal errors. The variances from `sigma`, `relative` and `cov` add up.
 
-    sigma: Any = None
-    relative: Any = None
-    cov: Any = None
+    Each argument but `cov` and `response` is one number, one for each channel, or labelled.
+
+    Args:
+        sigma: The standard deviation, in the data's units. Zero marks an exact entry, such as
+            the 1 that ratios refer to.
+        relative: The standard deviation as a share of each reading: 0.01 for 1%.
+        cov: The covariance matrix of the errors.
+        limit: Detection limits (NaN for none). A reading at or below its limit says only that
+            the truth is no higher, to within the error that a reading at the limit would have.
+        response: A (states, channels) matrix if the data are `p @ response`: sums of states,
+            activities, detector blur.
+    """
+
+    sigma: Any
+    relative: Any
+    cov: Any
+    limit: Any
+    response: Any
+
+    def __init__(
+        self,
+        *,
+        sigma: Any = None,
+        relative: Any = None,
+        cov: Any = None,
+        limit: Any = None,
+        response: Any = None,
+    ) -> None:
+        if sigma is None and relative is None and cov is None:
+            raise InputError("Gaussian needs the size of the errors: sigma=, relative= or cov=.")
+        self.sigma, self.relative = _size(sigma, "sigma"), _size(relative, "relative")
+        self.cov, self.limit = _kept(cov, "cov"), _size(limit, "limit")
+        self.response = _kept(response, "response")
+
+    def readings(self, data: Array) -> tuple[Array, Array, Array]:
+        """The data with limits put in (0 if not measured), their variances, and which are limits.
+
+        The variances leave out `cov`. They are given as standard deviations, whose range is wider.
+        """
+        xp = namespace(data, self.sigma, self.relative, self.limit)
+        measured = ~xp.isnan(data)
+        values = xp.where(measured, data, 0.0)
+        below = xp.zeros(values.shape, bool)
+        if self.limit is not None:
+            below = measured & (values <= self.limit)
+            values = xp.where(below, self.limit, values)
+        parts = [FINEST * abs(values)]
+        if self.sigma is not None:
+            parts.append(xp.where(measured, self.sigma, 1.0))
+        if self.relative is not None:
+            parts.append(xp.where(measured, self.relative, 0.0) * abs(values))
+        # Scaling by the largest part keeps squares in range, and derivatives finite at zero.
+        stacked = xp.stack(xp.broadcast_arrays(*parts))
+        largest = stacked.max(0)
+        shares = xp.where(largest > 0, stacked / xp.where(largest > 0, largest, 1.0), 1.0)
+        return values, largest * xp.sqrt((shares**2).sum(0)), below
+
+    def covariance(self, data: Array, deviations: Array) -> Array:
+        """`cov` plus the other variances; a channel that was not measured stands alone."""
+        xp = namespace(data, deviations, self.cov)
+        measured = ~xp.isnan(data)
+        shared = xp.where(measured[..., :, None] & measured[..., None, :], self.cov, 0.0)
+        own = xp.where(measured, deviations**2, 1.0)
+        return shared + xp.eye(data.shape[-1]) * own[..., None]
+
+    def misfit(self, expected: Array, data: Array) -> Array:
+        return self._terms(expected, data)[0]
+
+    def loglik(self, spectrum: Array, data: Array) -> Array:
+        misfit, normaliser = self._terms(self.expected(spectrum), jnp.asarray(data, float))
+        return -0.5 * misfit - normaliser
+
+    def _terms(self, expected: Array, data: Array) -> tuple[Array, Array]:
+        values, deviations, below = self.readings(jnp.asarray(data))
+        used = ~jnp.isnan(data)
+        gap = jnp.where(used & ~(below & (expected < values)), expected - values, 0.0)
+        if self.cov is None:
+            # An exact zero has no scale of its own; it borrows rounding from the largest reading.
+            rounding = 1e-16 * jax.lax.stop_gradient(abs(values).max(-1, keepdims=True))
+            scales = jnp.where(used, jnp.where(deviations > 0, deviations, rounding), 1.0)
+            scores = gap / scales
+        else:
+            factor = jnp.linalg.cholesky(self.covariance(data, deviations))
+            scales = factor.diagonal(0, -2, -1)
+            scores = jnp.linalg.solve(factor, gap[..., None])[..., 0]
+        normaliser = jnp.where(used & ~below, jnp.log(scales) + 0.5 * np.log(2 * np.pi), 0.0)
+        return (scores**2).sum(-1), normaliser.sum(-1)
+
+    def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
+        width = data.shape[-1]
+        fields = {
+            name: _per_channel(getattr(self, name), channels, width, name)
+            for name in ("sigma", "relative", "limit")
+        }
+        given = [fields[name] for name in ("sigma", "relative") if fields[name] is not None]
+        xp = namespace(data, *given)
+        for size in given:
+            data = checked(
+                data,
+                xp.isnan(data) | (size >= 0),
+                lambda at: (
+                    f"{label(channels, at[-1])!r} was measured but has no uncertainty; give one "
+                    "(0 if it is exact)."
+                ),
+            )
+        if self.cov is not None:
+            if self.limit is not None:
+                raise InputError("Detection limits cannot be combined with cov; use sigma.")
+            fields["cov"] = _covariance(self.cov, channels, width)
+        return fields, data
 
 
 class Poisson(Noise):
-    """Counts."""
+    """Counts. An empty bin is a count of zero, which a small expectation explains.
+
+    Args:
+        background: The counts expected in each channel from other sources.
+        response: A (states, channels) matrix if the expected counts are `p @ response`:
+            efficiencies, sums of states, detector blur.
+    """
+
+    background: Any
+    response: Any
+
+    def __init__(self, *, background: Any = 0.0, response: Any = None) -> None:
+        self.background = _size(background, "background")
+        self.response = _kept(response, "response")
+
+    def misfit(self, expected: Array, data: Array) -> Array:
+        used, positive = ~jnp.isnan(data), data > 0
+        mean, counts = expected + self.background, jnp.where(positive, data, 1.0)
+        surprise = counts * jnp.log(counts / jnp.where(positive, mean, 1.0)) - counts
+        return 2 * (jnp.where(used, mean, 0.0) + jnp.where(positive, surprise, 0.0)).sum(-1)
+
+    def loglik(self, spectrum: Array, data: Array) -> Array:
+        data = jnp.asarray(data, float)
+        counts = jnp.where(data > 0, data, 1.0)
+        best = counts * jnp.log(counts) - counts - jax.scipy.special.gammaln(counts + 1)
+        misfit = self.misfit(self.expected(spectrum), data)
+        return jnp.where(data > 0, best, 0.0).sum(-1) - 0.5 * misfit
+
+    def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
+        background = _per_channel(self.background, channels, data.shape[-1], "background", 0.0)
+        checked(background, background >= 0, lambda _: "background is NaN; give 0 for none.")
+        if self.response is not None and not isinstance(self.response, jax.core.Tracer):
+            response = self.response
+            if (response.min() if is_scipy_sparse(response) else np.min(np.asarray(response))) < 0:
+                raise InputError("The response of a counter cannot be negative.")
+        data = checked(
+            data,
+            ~(data < 0),
+            lambda at: (
+                f"The count for {label(channels, at[-1])!r} is {concrete(data)[at]:g}; counts "
+                "cannot be negative. Give raw counts, and any background as background=."
+            ),
+        )
+        return {"background": background}, data
+
+
+def as_noise(noise: Any) -> Noise:
+    """`noise`, provided that it is a noise model."""
+    if not isinstance(noise, Noise):
+        raise InputError(
+            f"noise is {noise!r}; give invprob.Gaussian(sigma=...), "
+            "invprob.Gaussian(relative=...) or invprob.Poisson()."
+        )
+    return noise
+
+
+def _kept(value: Any, name: str) -> Any:
+    """Labelled input as it is, to be aligned once the states are known; else an array."""
+    if value is None or is_pandas(value) or isinstance(value, Mapping):
+        return value
+    return real_array(value.toarray() if is_scipy_sparse(value) else value, name)
+
+
+def _size(value: Any, name: str) -> Any:
+    value = _kept(value, name)
+    if value is None:
+        return None
+    numbers = real_array(list(value.values()) if isinstance(value, Mapping) else value, name)
+    result = checked(
+        numbers,
+        ~(numbers < 0) & ~(numbers == np.inf),
+        lambda at: f"{name} is {concrete(numbers)[at]:g}; it must be finite and not negative.",
+    )
+    return value if is_pandas(value) or isinstance(value, Mapping) else result
+
+
+def _per_channel(
+    value: Any, channels: States, width: int, name: str, missing: float = np.nan
+) -> Array:
+    if value is None:
+        return None
+    if not is_pandas(value) and getattr(value, "shape", None) is not None:
+        if value.shape[-1:] in ((), (1,)):
+            return value * np.ones(width)
+    return aligned(value, channels, width, name, missing=missing)[0]
+
+
+def _covariance(cov: Any, channels: States, width: int) -> Array:
+    if is_pandas(cov) and cov.ndim == 2:
+        cov = square_frame(cov, "cov")[0]
+        rows = aligned(cov.set_axis(cov.index, axis=1), channels, width, "cov", missing=0.0)[0]
+        cov = aligned(type(cov)(rows.T, columns=cov.index), channels, width, "cov", missing=0.0)[0]
+    cov = real_array(cov, "cov")
+    if cov.shape[-2:] != (width, width):
+        raise InputError(f"cov has shape {cov.shape}; give a {width} by {width} matrix.")
+    xp = namespace(cov)
+    known = xp.where(xp.isfinite(cov), cov, 0.0)
+    spread = xp.sqrt(abs(known.diagonal(0, -2, -1)))
+    spread = xp.where(spread > 0, spread, 1.0)
+    correlation = known / spread[..., None] / spread[..., None, :]
+    symmetric = (abs(correlation - correlation.swapaxes(-1, -2)) < 1e-8) & xp.isfinite(cov)
+    ok = symmetric.all((-2, -1)) & (xp.linalg.eigvalsh(correlation)[..., 0] > -1e-8)
+    return checked(
+        cov,
+        ok[..., None, None],
+        lambda _: "cov must be finite, symmetric and positive semidefinite; check its entries.",
+    )
+
+
+def _response(response: Any, states: States, n: int) -> tuple[Array, States]:
+    if response is None:
+        return None, states
+    channels = None
+    if is_pandas(response) and response.ndim == 2:
+        channels = as_states(response.columns)
+        response = aligned(response.T, states, n, "response", missing=0.0)[0].T
+    response = real_array(response, "response")
+    if response.ndim != 2 or response.shape[0] != n or response.shape[1] == 0:
+        raise InputError(
+            f"response has shape {response.shape}; give a row for each of the {n} states and a "
+            "column for each channel."
+        )
+    finite = namespace(response).isfinite(response)
+    return checked(response, finite, lambda _: "response must be finite."), channels

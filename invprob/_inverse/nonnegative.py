@@ -1,0 +1,96 @@
+"""Nonnegative least squares that is indifferent to units and checks its own optimality.
+
+SciPy's Lawson-Hanson routine solves for a working set of columns. Columns that could still lower
+the misfit join the set until none is left, which both proves the optimum and makes a warm start
+cheap.
+"""
+
+import numpy as np
+
+from invprob._model.arrays import EPS
+from invprob._model.errors import AccuracyError, InputError
+
+# Below this many columns one solve over all of them is quicker than growing a working set.
+_FEW_COLUMNS = 100
+_MAX_ROUNDS = 200
+
+
+def least_squares(A: np.ndarray, b: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
+    """The x >= 0 that minimises |A x - b|. The nonzero entries of `start` are tried first."""
+    if A.size == 0:
+        return np.zeros(A.shape[1])
+    scale, size = np.abs(A).max(0), np.abs(b).max()
+    if not np.isfinite(scale.max() + size):
+        raise InputError("The fit's data or model hold NaN or infinity; give finite numbers.")
+    if size == 0:
+        return np.zeros(A.shape[1])
+    scale[scale == 0] = 1.0
+    few = start is None or A.shape[1] <= _FEW_COLUMNS
+    working = np.ones(A.shape[1], bool) if few else np.asarray(start) > 0
+    with np.errstate(over="ignore"):
+        return _solve(A / scale, b / size, working) * size / scale
+
+
+def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndarray:
+    best, least = np.zeros(A.shape[1]), np.inf
+    for _ in range(_MAX_ROUNDS):
+        x = _lawson_hanson(A, b, working)
+        residual = b - A @ x
+        misfit = residual @ residual
+        rounding = EPS * (np.sqrt(b @ b) + x.sum())
+        if misfit >= least - rounding * np.sqrt(misfit):
+            # The columns that joined were worth no more than rounding.
+            return x if misfit < least else best
+        best, least = x, misfit
+        if misfit <= (4 * rounding) ** 2:
+            return x
+        gains = column_gains(A, x > 0, residual)
+        joining = np.flatnonzero(gains > 8 * rounding * np.sqrt(misfit) + 1e-13 * misfit)
+        if joining.size == 0:
+            return x
+        working = x > 0
+        most = max(_FEW_COLUMNS, int(working.sum()))
+        working[joining[np.argsort(-gains[joining])[:most]]] = True
+    raise AccuracyError("The nonnegative fit did not converge; merge states that look alike.")
+
+
+def _lawson_hanson(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndarray:
+    from scipy.optimize import nnls
+
+    x = np.zeros(A.shape[1])
+    columns = A if working.all() else A[:, working]
+    if columns.size:
+        try:
+            x[working] = nnls(columns, b, maxiter=50 * columns.shape[1] + 100)[0]
+        except RuntimeError as error:
+            raise AccuracyError(
+                "The nonnegative fit did not converge; merge states that look alike."
+            ) from error
+    return x
+
+
+def column_gains(A: np.ndarray, used: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """How much the squared misfit would fall if each unused column came in with a positive weight.
+
+    The plain gradient cannot tell: a column that nearly lies in the span of the used ones has a
+    gradient below rounding and may still remove most of the misfit.
+    """
+    basis = orthonormal(A[:, used])
+    for _ in range(2):
+        residual = residual - basis @ (residual @ basis)
+    pull = residual @ A
+    rising = np.flatnonzero((pull > 0) & ~used)
+    gains = np.zeros(A.shape[1])
+    if rising.size:
+        columns = A[:, rising]
+        apart = columns - basis @ (basis.T @ columns)
+        noise = (64 * EPS) ** 2 * np.einsum("ij,ij->j", columns, columns)
+        gains[rising] = pull[rising] ** 2 / (np.einsum("ij,ij->j", apart, apart) + noise)
+    return gains
+
+
+def orthonormal(columns: np.ndarray) -> np.ndarray:
+    """An orthonormal basis of the span of independent columns."""
+    if columns.shape[1] > 1:
+        return np.linalg.qr(columns)[0]
+    return columns / np.sqrt((columns * columns).sum())
