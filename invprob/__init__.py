@@ -20,6 +20,16 @@ _HOMES = {
     "Schedule": "_model.schedule",
     "forward": "_evolve.forward",
     "transition": "_evolve.forward",
+    "stationary": "_evolve.stationary",
+    "absorption": "_evolve.absorption",
+    "Absorption": "_evolve.absorption",
+    "simulate": "_evolve.simulate",
+    "Paths": "_evolve.simulate",
+    "posterior": "_inverse.posterior",
+    "bridge": "_inverse.posterior",
+    "smooth": "_inverse.smoothing",
+    "most_likely_path": "_inverse.smoothing",
+    "reversed_rates": "_inverse.reversal",
     # end of names
 }
 _FIELDS = ("chains", "decay", "fit", "kernels", "mixtures", "plots", "ranges")

@@ -1,0 +1,115 @@
+"""Gaussian elimination without a subtraction, for NumPy and JAX arrays alike.
+
+The matrix is M = diag(R 1 + leak) - R with R, leak >= 0. Its diagonal is never formed: taking
+states out leaves a smaller matrix of the same kind, and each pivot is the sum of what leaves its
+state (Grassmann, Taksar and Heyman). So every entry of a solution with a nonnegative right side
+is accurate relative to itself, however ill-conditioned M is. The diagonal of R is ignored.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from invprob._model.arrays import Array, namespace
+
+# States taken out together, so that nearly all the work is in matrix products.
+_BLOCK = 256
+# Up to this size, go pivot by pivot. Compiled loops are cheap to run and dear to compile.
+_SMALL_ON_HOST, _SMALL_COMPILED = 16, 128
+
+
+class Stage(NamedTuple):
+    """A block of states that was taken out, and how it joins the states that remain."""
+
+    sojourn: Array  # the block's own inverse: time spent in each of its states before leaving it
+    entries: Array  # rates from the rest into the block
+    exits: Array  # probabilities of where the block is left to
+
+    def passed_on(self, own: Array, left: bool) -> Array:
+        """What the block's part of a right side adds to the rest of it."""
+        return _flip(self.exits) @ own if left else self.entries @ (self.sojourn @ own)
+
+    def recovered(self, own: Array, rest: Array, left: bool) -> Array:
+        """The block's part of the solution, from its right side and the rest of the solution."""
+        if left:
+            return _flip(self.sojourn) @ (own + _flip(self.entries) @ rest)
+        return self.sojourn @ own + self.exits @ rest
+
+
+def take_out(rates: Array, leak: Array, size: int) -> tuple[Stage, Array, Array]:
+    """Eliminate the first `size` states: their stage, the rest's rates and its added leak."""
+    outward = rates[..., :size, size:]
+    sojourn = inverse(rates[..., :size, :size], leak[..., :size] + outward.sum(-1))
+    stage = Stage(sojourn, rates[..., size:, :size].copy(), sojourn @ outward)
+    rest = stage.entries @ stage.exits
+    rest += rates[..., size:, size:]
+    return stage, rest, stage.passed_on(leak[..., :size, None], left=False)[..., 0]
+
+
+def inverse(rates: Array, leak: Array) -> Array:
+    """The inverse of M. It is not finite if some state cannot reach a leak."""
+    xp, n = namespace(rates, leak), rates.shape[-1]
+    if n <= (_SMALL_ON_HOST if xp is np else _SMALL_COMPILED):
+        return _inverse_by_pivots(rates, leak)
+    first, rest, added = take_out(rates, leak, n // 2)
+    last = inverse(rest, leak[..., n // 2 :] + added)
+    upper, inward = first.exits @ last, first.entries @ first.sojourn
+    return xp.block([[first.sojourn + upper @ inward, upper], [last @ inward, last]])
+
+
+def _inverse_by_pivots(rates: Array, leak: Array) -> Array:
+    # Gauss-Jordan in place: columns before k hold the inverse so far, those after it rates.
+    xp, n = namespace(rates, leak), rates.shape[-1]
+    # Batch axes go last, where the loops over them are long and contiguous.
+    table = xp.concatenate([rates, leak[..., None]], axis=-1).T.swapaxes(0, 1).copy()
+    later = xp.asarray(np.arange(n + 1) > np.arange(n)[:, None], dtype=float)
+
+    def step(k: Any, table: Array) -> Array:
+        pivot = table[k].T @ later[k]
+        column = table[:, k].copy()
+        table = _put(_put(table, np.s_[:, k], 0.0), (k, k), 1.0)
+        row = table[k] / pivot.T
+        table += column[:, None] * row[None]
+        return _put(table, k, row)
+
+    if xp is np:
+        for k in range(n):
+            table = step(k, table)
+    else:
+        table = jax.lax.fori_loop(0, n, step, table)
+    return table[:, :n].swapaxes(0, 1).T.copy()
+
+
+class DenseFactors:
+    """The elimination of a dense M, or of a batch of them."""
+
+    def __init__(self, rates: Array, leak: Array) -> None:
+        self.stages = []
+        while rates.shape[-1] > _BLOCK:
+            stage, rates, added = take_out(rates, leak, _BLOCK)
+            leak = leak[..., _BLOCK:] + added
+            self.stages.append(stage)
+        self.last = inverse(rates, leak)
+
+    def solve(self, b: Array, left: bool = False) -> Array:
+        """x with M x = b, or with M' x = b if `left`. States are the last axis but one."""
+        parts = []
+        for stage in self.stages:
+            parts.append(b[..., :_BLOCK, :])
+            b = b[..., _BLOCK:, :] + stage.passed_on(parts[-1], left)
+        x = (_flip(self.last) if left else self.last) @ b
+        for stage, own in zip(self.stages[::-1], parts[::-1], strict=True):
+            x = namespace(x).concatenate([stage.recovered(own, x, left), x], axis=-2)
+        return x
+
+
+def _flip(matrix: Any) -> Any:
+    return matrix.T if matrix.ndim == 2 else matrix.swapaxes(-1, -2)
+
+
+def _put(array: Array, index: Any, value: Any) -> Array:
+    if not isinstance(array, np.ndarray):
+        return array.at[index].set(value)
+    array[index] = value
+    return array

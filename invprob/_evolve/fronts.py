@@ -1,0 +1,169 @@
+"""The subtraction-free elimination of a sparse matrix, as many small dense ones.
+
+States with few neighbours go first, which finishes chains and trees. What remains is eliminated
+front by front in nested-dissection order or, where that would fill too much, left to an iteration.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from invprob._evolve.dissection import Level, dissect
+from invprob._evolve.elimination import DenseFactors, Stage, take_out
+from invprob._evolve.iteration import Iteration
+
+# Stored numbers up to which elimination is preferred, and up to which it is the last resort.
+FILL, FILL_PER_STATE, MOST_FILL = 3e7, 200, 2.5e8
+# This many states or fewer are quicker as one dense block.
+_DENSE = 300
+
+
+class _Step(NamedTuple):
+    own: np.ndarray
+    rest: np.ndarray
+    stage: Stage
+
+
+class SparseFactors:
+    """The elimination of M = diag(R 1 + leak) - R for a CSR array R without a diagonal.
+
+    With `rough`, an iteration may add a small leak and skip its proof of accuracy.
+    """
+
+    def __init__(self, rates: Any, leak: np.ndarray, rough: bool = False) -> None:
+        self.n = len(leak)
+        self.steps: list[_Step] = []
+        self.core: DenseFactors | Iteration | None = None
+        self.core_states = np.arange(self.n)
+        random = np.random.default_rng(0)
+        while len(leak) > _DENSE and (cheap := _cheap(rates, random)).mean() > 0.04:
+            rates, leak = self._peel(rates, leak, cheap)
+        n, budget = len(leak), max(FILL, FILL_PER_STATE * len(leak))
+        graph = (rates + rates.T).tocsr()
+        levels = dissect(graph, min(budget, n**2 / 2)) if n > _DENSE else None
+        if levels is None and n**2 > budget:
+            self.core = Iteration(rates, leak, rough)
+            if self.core.is_reliable:
+                return
+            budget = MOST_FILL
+            levels = dissect(graph, min(budget, n**2 / 2))
+        if levels is not None:
+            self.core = None
+            names = np.append(self.core_states, self.n)
+            for own, rest, stage in _eliminate(rates.tocoo(), leak, levels):
+                self.steps.append(_Step(names[own], names[rest], stage))
+        elif 2 * n**2 <= budget or self.core is None:
+            self.core = DenseFactors(rates.toarray(), leak)
+
+    def _peel(self, rates: Any, leak: np.ndarray, cheap: np.ndarray) -> tuple[Any, np.ndarray]:
+        own, rest = np.flatnonzero(cheap), np.flatnonzero(~cheap)
+        outward, others = rates[own][:, rest], rates[rest]
+        sojourn = sparse.diags_array(1 / (outward.sum(1) + leak[own]), format="csr")
+        stage = Stage(sojourn, others[:, own], sojourn @ outward)
+        self.steps.append(_Step(self.core_states[own], self.core_states[rest], stage))
+        self.core_states = self.core_states[rest]
+        rates = others[:, rest] + stage.entries @ stage.exits
+        rates.data[rates.indices == np.repeat(np.arange(len(rest)), np.diff(rates.indptr))] = 0.0
+        rates.eliminate_zeros()
+        return rates, leak[rest] + stage.passed_on(leak[own], left=False)
+
+    def solve(self, b: np.ndarray, left: bool = False) -> np.ndarray:
+        """x with M x = b, or with M' x = b if `left`; b has a row for each state."""
+        # The extra row is what padding points to.
+        x = np.zeros((self.n + 1, b.shape[1]))
+        x[:-1] = b
+        for own, rest, stage in self.steps:
+            added = stage.passed_on(x[own], left)
+            cells = rest[..., None] * x.shape[1] + np.arange(x.shape[1])
+            np.add.at(x.reshape(-1), cells.ravel(), added.ravel())
+        if self.core is not None:
+            x[self.core_states] = self.core.solve(x[self.core_states], left)
+        for own, rest, stage in self.steps[::-1]:
+            x[own] = stage.recovered(x[own], x[rest], left)
+        return x[:-1]
+
+
+def _cheap(rates: Any, random: np.random.Generator) -> np.ndarray:
+    """States, no two of them neighbours, whose elimination adds hardly any entries."""
+    n, outs = rates.shape[0], np.diff(rates.indptr).astype(np.int64)
+    ins = np.bincount(rates.indices, minlength=n)
+    growth = ins * outs - ins - outs
+    cheap = growth <= 3
+    if cheap.mean() > 0.04:
+        rank = np.where(cheap, growth + 4 * random.random(n), np.inf)
+        rows, columns = np.repeat(np.arange(n), outs), rates.indices
+        cheap[np.where(rank[rows] > rank[columns], rows, columns)] = False
+    return cheap
+
+
+class _Fronts:
+    """The fronts of a level as square tables in one buffer, those of like size padded alike."""
+
+    def __init__(self, level: Level, n: int) -> None:
+        self.n, count = n, len(level.parent)
+        self.keys = np.concatenate([level.own, level.border])
+        front, self.states = np.divmod(self.keys, n)
+        sizes = [np.bincount(keys // n, minlength=count) for keys in (level.own, level.border)]
+        grades = np.ceil(2 * np.log2(np.maximum(sizes, 4)))
+        group = np.unique(grades[0] * 100 + grades[1], return_inverse=True)[1]
+        self.groups = [np.flatnonzero(group == g) for g in range(group.max() + 1)]
+        self.own, border = (np.array([s[g].max() for g in self.groups])[group] for s in sizes)
+        self.width = self.own + border
+        order = np.concatenate(self.groups)
+        self.start, self.first = np.empty((2, count), dtype=np.intp)
+        self.start[order] = np.cumsum(self.width[order] ** 2) - self.width[order] ** 2
+        self.first[order] = np.cumsum(self.width[order]) - self.width[order]
+        self.place = np.concatenate([_ranks(s) for s in sizes])
+        self.place[len(level.own) :] += self.own[front[len(level.own) :]]
+        self.members = np.full(self.width.sum(), n)
+        self.members[self.first[front] + self.place] = self.states
+        order = np.argsort(self.keys, kind="stable")
+        self.keys, self.place = self.keys[order], self.place[order]
+        self.buffer = np.zeros(self.width @ self.width)
+
+    def add(self, front: np.ndarray, rows: np.ndarray, columns: np.ndarray, rates: Any) -> None:
+        """Add rates between states to fronts. Padding carries zeros, so it may land anywhere."""
+        i, j = (
+            self.place[np.searchsorted(self.keys, front * self.n + states, side="right") - 1]
+            * (states < self.n)
+            for states in (rows, columns)
+        )
+        cells = (self.start[front] + i * self.width[front]) + j
+        np.add.at(self.buffer, cells.ravel(), rates.ravel())
+
+    def tables(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, int]]:
+        """For each group: its fronts, their states, their rates, and how many states are own."""
+        for fronts in self.groups:
+            count, width = len(fronts), self.width[fronts[0]]
+            states = self.members[self.first[fronts[0]] :][: count * width]
+            rates = self.buffer[self.start[fronts[0]] :][: count * width**2]
+            shape = (count, width, width)
+            yield fronts, states.reshape(shape[:2]), rates.reshape(shape), self.own[fronts[0]]
+
+
+def _ranks(sizes: np.ndarray) -> np.ndarray:
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
+def _eliminate(rates: Any, leak: np.ndarray, levels: list[Level]) -> Iterator[_Step]:
+    n = len(leak)
+    depth, front = np.empty((2, n), dtype=np.intp)
+    for d, level in enumerate(levels):
+        depth[level.own % n], front[level.own % n] = d, level.own // n
+    # A rate enters the front of whichever of its ends is eliminated first.
+    first = np.where(depth[rates.row] > depth[rates.col], rates.row, rates.col)
+    edge_depth, leak = depth[first], np.append(leak, 1.0)
+    handed_up: list[tuple[np.ndarray, ...]] = []
+    for d, level in reversed(list(enumerate(levels))):
+        fronts, edges = _Fronts(level, n), np.flatnonzero(edge_depth == d)
+        fronts.add(front[first[edges]], rates.row[edges], rates.col[edges], rates.data[edges])
+        while handed_up:
+            parent, border, rest = handed_up.pop()
+            fronts.add(parent[:, None, None], border[:, :, None], border[:, None, :], rest)
+        for members, states, table, size in fronts.tables():
+            stage, rest, added = take_out(table, leak[states], size)
+            np.add.at(leak, states[:, size:].ravel(), added.ravel())
+            handed_up.append((level.parent[members], states[:, size:], rest))
+            yield _Step(states[:, :size], states[:, size:], stage)

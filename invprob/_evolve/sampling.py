@@ -1,0 +1,129 @@
+"""Walks from state to state, by searching each row's cumulative weights."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._model.arrays import Array, namespace
+from invprob._model.errors import InputError, LimitError
+from invprob._model.storage import Dense, Storage
+
+# States that one call may draw in all; each takes about 20 bytes on the way.
+MOST_DRAWS = 10**8
+# Entries compared at once: in a row's last window, and on the way to it.
+_WINDOW, _RADIX = 16, 8
+
+
+class Table(eqx.Module):
+    """Cumulative weights of the moves from each state, the rows of a batch end to end."""
+
+    cumulative: Array
+    starts: Array | None  # where each row of one matrix begins; None if rows are dense
+    targets: Array | None
+    n: int = eqx.field(static=True)
+    longest: int = eqx.field(static=True)
+    stored: int = eqx.field(static=True)
+
+    def draw(self, item: Array, state: Array, uniform: Array) -> Array:
+        """The state that follows `state` in the matrix `item` of the batch."""
+        base = item * self.stored
+        if self.starts is None:
+            first = base + state * self.n
+            last = first + self.n - 1
+        else:
+            first, last = (base + _take(self.starts, state + i) - i for i in (0, 1))
+        at, window = first, min(self.longest, _WINDOW)
+        rounds = math.ceil(math.log(self.longest / window, _RADIX) - 1e-9)
+        radix = math.ceil((self.longest / window) ** (1 / max(rounds, 1)))
+        for stride in (window * radix**k for k in reversed(range(rounds))):
+            probes = (jnp.minimum(at + (j * stride - 1), last) for j in range(1, radix))
+            at += stride * sum((_take(self.cumulative, i) <= uniform).astype(int) for i in probes)
+        near = jax.lax.dynamic_slice(self.cumulative, [at], [window], allow_negative_indices=False)
+        at += ((near <= uniform) & (np.arange(window) < last - at)).sum()
+        return at - first if self.targets is None else _take(self.targets, at - base).astype(int)
+
+
+def _take(values: Array, index: Array) -> Array:
+    return values.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def table_of(rates: Storage, stay: Array) -> Table:
+    """The table for moves in proportion to `rates`, with the weight `stay` on the diagonal."""
+    xp, n = namespace(rates.values, stay), rates.n
+    if isinstance(rates, Dense):
+        sums = xp.where(xp.eye(n, dtype=bool), stay[..., None], rates.values).cumsum(-1)
+        return Table(_flat(sums, sums[..., -1:]), None, None, n, n, n * n)
+    sources, targets, values = rates.edges()
+    sources, targets = (np.concatenate([ends, np.arange(n)]) for ends in (sources, targets))
+    order, lengths = np.argsort(sources, kind="stable"), np.bincount(sources)
+    sums, sources = xp.concatenate([values, stay], axis=-1)[..., order], sources[order]
+    starts = np.concatenate([[0], lengths.cumsum()])
+    # Each row is summed by itself, so that the rows before it cost it no digits.
+    rank = np.arange(len(order)) - starts[sources]
+    for shift in 2 ** np.arange(math.ceil(math.log2(lengths.max()))):
+        sums = sums + xp.where(rank >= shift, xp.roll(sums, shift, -1), 0.0)
+    cumulative = _flat(sums, sums[..., starts[1:][sources] - 1])
+    ends = starts.astype(np.int32), targets[order].astype(np.int32)
+    return Table(cumulative, *ends, n, int(lengths.max()), len(order))
+
+
+def _flat(sums: Array, totals: Array) -> Array:
+    """The shares in one line, with room after them for the last row's window."""
+    if not isinstance(sums, np.ndarray):
+        return jnp.pad((sums / totals).ravel(), (0, _WINDOW))
+    # JAX uses a buffer that is aligned to 64 bytes in place, and copies any other.
+    room = np.zeros(sums.size + _WINDOW + 8)
+    flat = room[-room.ctypes.data % 64 // 8 :][: sums.size + _WINDOW]
+    np.divide(sums, totals, out=flat[: sums.size].reshape(sums.shape))
+    return flat
+
+
+def walk(table: Table, items: Array, start: Array, uniforms: Array) -> Array:
+    """The states after each step. Steps come first, then lanes; `items` may lack the steps."""
+    single = start.shape == (1,)
+    draw = table.draw if single else jax.vmap(table.draw)
+    if single:
+        items, start, uniforms = items[..., 0], start[0], uniforms[:, 0]
+    varying = items.ndim == uniforms.ndim
+
+    def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        state = draw(inputs[0] if varying else items, state, inputs[1])
+        return state, state
+
+    states = jax.lax.scan(step, start, (items if varying else None, uniforms))[1]
+    return states[:, None] if single else states
+
+
+def first_states(key: Array, law: Array, lanes: tuple[int, ...]) -> Array:
+    """A draw from `law` (states last) for each lane, flattened."""
+    sums = law.cumsum(-1)
+    search = jnp.vectorize(
+        lambda a, v: jnp.searchsorted(a, v, side="right"), signature="(n),()->()"
+    )
+    found = search(sums / sums[..., -1:], jax.random.uniform(key, lanes))
+    return jnp.minimum(found, law.shape[-1] - 1).astype(int).ravel()
+
+
+def as_count(value: Any, name: str, least: int = 0) -> int:
+    """`value` as a Python integer; it decides a shape, so it cannot be traced."""
+    try:
+        if value == int(value) and value >= least and not isinstance(value, bool):
+            return int(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{name} must be a plain whole number, at least {least}, not {value!r}.")
+
+
+def lanes_of(paths: Any, batch: tuple[int, ...], length: int) -> tuple[int, ...]:
+    """The shape of a set of paths: their number, if given, and then the batch."""
+    lanes = batch if paths is None else (as_count(paths, "paths", 1), *batch)
+    if math.prod(lanes) * length > MOST_DRAWS:
+        raise LimitError(
+            f"{math.prod(lanes):,} path(s) of {length:,} states or more are over the limit of "
+            f"{MOST_DRAWS:,} states in one call. Simulate in pieces, each with its own seed."
+        )
+    return lanes
