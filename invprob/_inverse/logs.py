@@ -51,28 +51,29 @@ def scatter_log_sum(logs: Array, index: Array, n: int) -> Array:
 def rescued(doubtful: Array, values: Any, redo: Callable[..., Any], *arguments: Any) -> Any:
     """`values`, with `redo(*arguments)` in their place where `doubtful` (their batch) is true.
 
-    `values` is a pair: laws (..., *batch, n) and log-probabilities (..., *batch).
+    `values` is a pair: laws (..., *batch, n) or paths, and log-probabilities (..., *batch).
     `redo` runs only if some row needs it, and a plain call compiles it only then.
     """
 
     def mend(values: Any, *arguments: Any) -> Any:
-        laws, logs = redo(*arguments)
-        return jnp.where(doubtful[..., None], laws, values[0]), jnp.where(doubtful, logs, values[1])
+        found, logs = redo(*arguments)
+        whole = doubtful[..., None] if found.ndim > logs.ndim else doubtful
+        return jnp.where(whole, found, values[0]), jnp.where(doubtful, logs, values[1])
 
     if not is_traced(doubtful):
         return mend(values, *arguments) if np.asarray(doubtful).any() else values
     # The checkpoint keeps the branch that is not taken from filling residuals with zeros.
     return jax.lax.cond(
-        _anywhere(doubtful), jax.checkpoint(mend), lambda values, *_: values, values, *arguments
+        anywhere(doubtful), jax.checkpoint(mend), lambda values, *_: values, values, *arguments
     )
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flags: Array) -> Array:
+def anywhere(flags: Array) -> Array:
     """any(), over vmapped axes too: a `cond` on a batched predicate would run both branches."""
     return flags.any()
 
 
-@_anywhere.def_vmap
+@anywhere.def_vmap
 def _anywhere_in_batch(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _anywhere(flags), False
+    return anywhere(flags), False

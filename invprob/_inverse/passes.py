@@ -64,7 +64,7 @@ def smooth(
     Where the scaled pass cannot vouch for its answer, it is done again in logarithms.
     """
     arguments = start, looks, steps, moves, first
-    posterior, increments, doubtful = _smooth_scaled(*arguments, log_looks)
+    posterior, increments, doubtful = scaled_smooth(*arguments, log_looks)
     redo = functools.partial(_smooth_in_logs, log_looks=log_looks)
     return rescued(doubtful, (posterior, increments), redo, *arguments)
 
@@ -80,6 +80,13 @@ def viterbi(
     log_looks: bool = False,
 ) -> tuple[Array, Array]:
     """The likeliest path (T, ...), and increments that sum to log P(that path and the looks)."""
+    return best_path(log(start), looks if log_looks else log(looks), steps, moves.logged(), first)
+
+
+def best_path(
+    start: Array, looks: Array, steps: Any, moves: Moves, first: Array
+) -> tuple[Array, Array]:
+    """`viterbi` for a start and looks that are logarithms."""
 
     def update(predicted: Array, look: Array) -> tuple[Array, Array]:
         score = predicted + look
@@ -92,8 +99,7 @@ def viterbi(
         state = (score + (link if cut is None else jnp.where(cut[..., None], 0.0, link))).argmax(-1)
         return state, state
 
-    moves, looks = moves.logged(), looks if log_looks else log(looks)
-    _, scores, increments = _sweep(log(start), looks, steps, first, moves.best, update)
+    _, scores, increments = _sweep(start, looks, steps, first, moves.best, update)
     last = scores[-1].argmax(-1)
     rows = scores[:-1], steps, None if first is None else first[1:]
     path = jax.lax.scan(trace, last, rows, reverse=True)[1]
@@ -158,7 +164,8 @@ def _sweep(
     )
 
 
-def _normalised(weights: Array) -> tuple[Array, Array]:
+def normalised(weights: Array) -> tuple[Array, Array]:
+    """`weights` over their sum (zeros stay zeros), and the log of the sum."""
     # Dividing by a constant first keeps 1 / total**2, which overflows, out of the derivatives.
     scale = jax.lax.stop_gradient(weights).sum(-1, keepdims=True)
     weights = weights / jnp.where(scale == 0, 1.0, scale)
@@ -166,7 +173,7 @@ def _normalised(weights: Array) -> tuple[Array, Array]:
     return weights / total, (jnp.log(scale) + jnp.log(total))[..., 0]
 
 
-def _rescaled(looks: Array, log_looks: bool) -> tuple[Array, Array]:
+def rescaled(looks: Array, log_looks: bool) -> tuple[Array, Array]:
     """`looks` with their largest entry at 1, and the log of the factor taken out."""
     if log_looks:
         shift = peak(looks)
@@ -177,7 +184,7 @@ def _rescaled(looks: Array, log_looks: bool) -> tuple[Array, Array]:
 
 
 def _update(predicted: Array, look: Array) -> tuple[Array, Array]:
-    return _normalised(predicted * look)
+    return normalised(predicted * look)
 
 
 def _update_with_logs(predicted: Array, look: Array) -> tuple[Array, Array]:
@@ -194,16 +201,17 @@ def _update_in_logs(predicted: Array, look: Array) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnames="log_looks")
-def _smooth_scaled(
+def scaled_smooth(
     start: Array, looks: Array, steps: Any, moves: Moves, first: Array, log_looks: bool
 ) -> tuple[Array, Array, Array]:
-    looks, scales = _rescaled(looks, log_looks)
+    """`smooth` without its fallback, and whether each item of the batch needs that."""
+    looks, scales = rescaled(looks, log_looks)
     filtered, increments = forward(start, looks, steps, moves.push, first=first)
     ones = jnp.ones(looks.shape[-1])
     future = _sweep(ones, looks, steps, first, moves.pull, _update, reverse=True)[0]
-    posterior, overlap = _normalised(filtered * future)
+    posterior, overlap = normalised(filtered * future)
     constants = jax.lax.stop_gradient((start, looks, steps, moves, increments))
-    doubtful = ~(_doubt(*constants, first) <= DOUBT) | (overlap == -jnp.inf).any(0)
+    doubtful = (_doubt(*constants, first) > DOUBT) | (overlap == -jnp.inf).any(0)
     return posterior, increments + scales, doubtful
 
 
@@ -219,7 +227,7 @@ def _doubt(
         return moves.pull(v, step) + moves.error * v.max(-1, keepdims=True)
 
     def update(predicted: Array, look: Array) -> tuple[Array, Array]:
-        return _normalised(predicted * look + UNDERFLOW)
+        return normalised(predicted * look + UNDERFLOW)
 
     ones = jnp.ones(looks.shape[-1])
     _, future, upper = _sweep(ones, looks, steps, first, pull, update, reverse=True)

@@ -1,7 +1,5 @@
 """The passes against sums over every path, and against closed forms past underflow."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,16 +8,7 @@ import pytest
 from invprob._inverse import passes
 from invprob._inverse.moves import Matrices, Stored
 from invprob._model.storage import from_edges
-
-
-def every_path(start, looks, matrices):
-    """The posterior, the log-likelihood, the best path and its log-probability, by brute force."""
-    T, n = looks.shape
-    paths = np.array(list(itertools.product(range(n), repeat=T)))
-    weights = start[paths[:, 0]] * looks[np.arange(T), paths].prod(1)
-    weights = weights * matrices[np.arange(T - 1), paths[:, :-1], paths[:, 1:]].prod(1)
-    posterior = np.array([np.bincount(paths[:, k], weights, n) for k in range(T)]) / weights.sum()
-    return posterior, np.log(weights.sum()), paths[weights.argmax()], np.log(weights.max())
+from tests.bayes.models import every_path
 
 
 def example(T, n=3, seed=0):

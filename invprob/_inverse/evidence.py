@@ -1,0 +1,87 @@
+"""What Bayes' rule is given: priors, observed states and likelihoods, aligned and checked."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._model.arrays import Array, checked, concrete, is_traced, namespace, real_array
+from invprob._model.errors import InputError
+from invprob._model.generator import Generator
+from invprob._model.labels import States, label, positions
+from invprob._model.matrices import in_batch
+from invprob._model.schedule import Schedule
+from invprob._model.spectra import aligned, as_spectrum
+
+
+def as_prior(prior: Any, G: Generator | Schedule) -> tuple[Array, States]:
+    """The prior and the labels of the states. A dict may leave out the empty states."""
+    missing = 0.0 if isinstance(prior, Mapping) else None
+    prior, states = as_spectrum(prior, G.states, G.n, "prior", missing=missing)
+    return checked(
+        prior,
+        prior.max(-1, keepdims=True) > 0,
+        lambda at: f"The prior{in_batch(at[:-1])} is zero in every state; give some state weight.",
+    ), states
+
+
+def as_instant(time: Any, name: str) -> Array:
+    """A time of either sign, provided that it is finite."""
+    time = real_array(time, name)
+    return checked(
+        time, abs(time) < np.inf, lambda at: f"{name} is {concrete(time)[at]:g}; it must be finite."
+    )
+
+
+def prior_by(G: Generator | Schedule, prior: Array, given: Array, needed: Array) -> Any:
+    """The prior at time `given`, or run back to `needed` if that is earlier; and its time."""
+    # Only a time after 0 can be late, so a known time of 0 settles it even if `needed` is traced.
+    late = given > needed
+    if not is_traced(given) and not ((given > 0).any() and (is_traced(late) or late.any())):
+        return prior, given
+    from invprob._inverse.backward import backward
+
+    xp = namespace(given, needed)
+    process = G.until(xp.where(given > 0, given, 0.0)) if isinstance(G, Schedule) else G
+    earlier = backward(process, prior, xp.where(late, given - needed, 0.0))
+    return real_array(earlier, "prior"), xp.where(late, needed, given)
+
+
+def as_likelihood(
+    values: Any, states: States, n: int, name: str, *, log: bool = False
+) -> tuple[Array, States]:
+    """Likelihoods, or their logarithms, with the states last; and the labels of the states."""
+    values, states = aligned(values, states, n, name)
+
+    def explain(at: tuple[int, ...]) -> str:
+        row = f" in row {', '.join(map(str, at[:-1]))}" * (len(at) > 1)
+        rule = "below infinity" if log else "finite and not negative"
+        return (
+            f"{name} is {concrete(values)[at]:g} for state {label(states, at[-1])!r}{row}; it must "
+            f"be {rule}. A look that says nothing has the same likelihood in every state."
+        )
+
+    return checked(values, (values < np.inf) & (log | (values >= 0)), explain), states
+
+
+def as_points(which: Any, states: States, n: int, name: str) -> Array:
+    """A row with a 1 at the state `which`, or such a row for each of an array of states."""
+    if is_traced(which):
+        labels = np.arange(n) if states is None else np.array(states)
+        if labels.shape != (n,) or labels.dtype.kind not in "iuf":
+            raise InputError(f"{name} is traced, but the states have names; pass a likelihood.")
+        points = jnp.asarray(which)[..., None] == labels
+        return checked(points.astype(float), points.any(-1, keepdims=True), str)
+    if isinstance(which, set | frozenset | Mapping):
+        raise InputError(f"{name} is one state or a list of them; for a set of states use among=.")
+    if hasattr(which, "shape"):
+        shape, items = which.shape, np.asarray(which).ravel().tolist()
+    elif isinstance(which, str) or not isinstance(which, Iterable) or which in (states or ()):
+        shape, items = (), [which]
+    else:
+        items = list(which)
+        shape = (len(items),)
+    if any(isinstance(item, bool) for item in items) and not isinstance(label(states, 0), bool):
+        raise InputError(f"{name} holds True or False, not states; for a mask use among=.")
+    return (positions(items, states, n, name).reshape(*shape, 1) == np.arange(n)).astype(float)

@@ -1,0 +1,81 @@
+"""Viterbi's pass for a process in continuous time, whose matrices may be too large to form.
+
+The search runs on probabilities that are overstated by their error bound. If the winner owes
+nothing to that, it is the true winner; otherwise the search is repeated in logarithms.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._inverse import logs, passes
+from invprob._inverse.elapsed import SOURCES_AT_ONCE, Elapsed, between
+from invprob._inverse.moves import Matrices, Moves
+from invprob._model.arrays import Array
+from invprob._model.generator import Generator
+from invprob._model.schedule import Schedule
+
+
+def likeliest(
+    G: Generator | Schedule, prior: Array, marks: Array, looks: Array, log_looks: bool
+) -> tuple[Array, Array]:
+    """The path (T, ...) and the terms of its log-probability. `prior` holds at `marks[0]`."""
+    moves, steps = between(G, marks, uses=G.n / 4)
+    arguments = prior, looks, steps, moves
+    *values, doubtful = _scaled(*arguments, log_looks)
+    redo = functools.partial(_in_logs, log_looks=log_looks)
+    return logs.rescued(doubtful, tuple(values), redo, *arguments)
+
+
+@functools.partial(jax.jit, static_argnames="log_looks")
+def _scaled(
+    prior: Array, looks: Array, steps: Array, moves: Elapsed, log_looks: bool
+) -> tuple[Array, Array, Array]:
+    looks = looks if log_looks else logs.log(looks)
+    prior, mass = passes.normalised(prior)
+    start = jnp.broadcast_to(moves.push(prior, steps[0]), looks.shape[1:])
+    path = _search(*jax.lax.stop_gradient((start, looks, steps[1:], moves)))
+    links = _at(start, path[0])[None]
+    if moves.table is None:
+        later = jax.lax.map(
+            lambda row: _at(moves.push(jax.nn.one_hot(row[0], start.shape[-1]), row[2]), row[1]),
+            (path[:-1], path[1:], steps[1:]),
+        )
+    else:
+        batch = np.indices(moves.table.shape[1:-2], sparse=True)
+        which = steps[1:].reshape(-1, *[1] * (path.ndim - 1))
+        later = moves.table[which, *batch, path[:-1], path[1:]]
+    links = jnp.concatenate([links, later])
+    terms = (logs.log(links) + _at(looks, path)).at[0].add(mass)
+    return path, terms, (links < moves.error / passes.DOUBT).any(0)
+
+
+def _search(start: Array, looks: Array, steps: Array, moves: Elapsed) -> Array:
+    def run(looks: Array, moves: Moves) -> tuple[Array, Array]:
+        return passes.best_path(jnp.log(start + error), looks, steps, moves, None)
+
+    error = moves.error
+    if moves.table is not None:
+        return run(looks, Matrices(jnp.log(moves.table + error), in_logs=True))[0]
+    # No path through a state is likelier than that state is. So a first path among the few
+    # likeliest states at each look rules out every state that is less likely than it.
+    laws, increments, doubtful = passes.scaled_smooth(start, looks, steps, moves, None, True)
+    few = jax.lax.top_k(laws, min(SOURCES_AT_ONCE, laws.shape[-1]))[0][..., -1:]
+    trial = run(jnp.where((laws >= few) & (laws > 0), looks, -jnp.inf), moves)[1]
+    least = jnp.where(doubtful, 0.0, 0.5 * jnp.exp((trial - increments).sum(0)))
+    return run(jnp.where(laws >= least[..., None], looks, -jnp.inf), moves)[0]
+
+
+@functools.partial(jax.jit, static_argnames="log_looks")
+def _in_logs(
+    prior: Array, looks: Array, steps: Array, moves: Elapsed, log_looks: bool
+) -> tuple[Array, Array]:
+    exact, looks = moves.logged(), looks if log_looks else logs.log(looks)
+    start = exact.log_push(logs.log(prior), steps[0])
+    return passes.best_path(jnp.broadcast_to(start, looks.shape[1:]), looks, steps[1:], exact, None)
+
+
+def _at(values: Array, states: Array) -> Array:
+    return jnp.take_along_axis(values, states[..., None], axis=-1)[..., 0]

@@ -1,0 +1,187 @@
+"""Bayes' rule for one observation: the state earlier, the way between two states, time reversed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._inverse.elapsed import Elapsed
+from invprob._inverse.evidence import as_instant, as_likelihood, as_points, as_prior, prior_by
+from invprob._inverse.logs import log, log_normalised, rescued
+from invprob._inverse.passes import DOUBT, normalised, rescaled
+from invprob._model.arrays import Array, batch_shape, checked, concrete, is_pandas, is_traced
+from invprob._model.errors import AccuracyError, ImpossibleError, InputError
+from invprob._model.generator import Generator
+from invprob._model.labels import States, label, like_input, listing, state_set
+from invprob._model.matrices import in_batch
+from invprob._model.schedule import Schedule, as_process
+from invprob._model.spectra import as_time
+
+TOO_RARE = (
+    "is impossible, or so improbable that it must be worked out in logarithms, for which this "
+    "generator is too large or too stiff. Use fewer states, or allow for error in what was seen."
+)
+
+
+def posterior(
+    Q: Any,
+    prior: Any,
+    t: Any,
+    observed: Any = None,
+    *,
+    among: Any = None,
+    likelihood: Any = None,
+    prior_time: Any = 0.0,
+) -> Any:
+    """The law of the state at time 0, given what was seen at time `t` (the paper's eq. 17).
+
+    Give one of `observed`, `among` and `likelihood`. However improbable the observation, the
+    answer is right: it is worked out in logarithms if need be.
+
+    Args:
+        Q: A generator, anything that `Generator` takes, or a `Schedule`.
+        prior: The spectrum at `prior_time`, in any unit. A dict may leave out the empty states.
+        t: When the observation was made. It broadcasts against the batch axes.
+        observed: The state that was seen. A list or an array of states is a batch.
+        among: The set of states in one of which the process was seen, or a boolean mask.
+        likelihood: The probability of what was seen, in each state.
+        prior_time: When the spectrum was `prior`. If that is after time 0, it is run backward.
+
+    Returns:
+        Probabilities, states last: an array, or a Series or DataFrame if pandas came in.
+
+    Raises:
+        ImpossibleError: No state of the prior leads to what was seen, or `prior_time` is past the
+            prior's age. Under `jit` the result is NaN instead.
+    """
+    G = as_process(Q)
+    law, states = as_prior(prior, G)
+    if sum(given is not None for given in (observed, among, likelihood)) != 1:
+        raise InputError(
+            "Say what was seen with one of observed= (a state), among= (a set of states) and "
+            "likelihood= (a number for each state)."
+        )
+    if observed is not None:
+        look = as_points(observed, states, G.n, "observed")
+    elif among is None:
+        look, states = as_likelihood(likelihood, states, G.n, "likelihood")
+    else:
+        look = jnp.asarray(among, float) if is_traced(among) else _mask(among, states, G.n)
+    after, given = as_time(t), as_instant(prior_time, "prior_time")
+    batch_shape(
+        Q=G.batch,
+        prior=law.shape[:-1],
+        t=after.shape,
+        observation=look.shape[:-1],
+        prior_time=given.shape,
+    )
+    law, origin = prior_by(G, law, given, np.zeros(()))
+    if not is_traced(origin) and not origin.any():
+        law, origin = law + np.zeros((*origin.shape, 1)), None
+    result = _conditioned(G, law, look, origin, 0.0, after, states)
+    rows = observed.index if is_pandas(observed) else _rows(after, law, look)
+    return like_input(result, states, prior, likelihood, observed, Q, index=rows)
+
+
+def bridge(Q: Any, start: Any, end: Any, t: Any, times: Any) -> Any:
+    """The law of the state at `times`, given the states at time 0 and at time `t`.
+
+    Args:
+        Q: A generator, anything that `Generator` takes, or a `Schedule`.
+        start: The state at time 0. A list or an array of states is a batch.
+        end: The state at time `t`, likewise.
+        t: The length of the bridge.
+        times: Times from 0 to `t`. They broadcast against the rest, so many give a row for each.
+
+    Returns:
+        Probabilities, states last: an array, or a Series or DataFrame if pandas came in.
+
+    Raises:
+        ImpossibleError: `start` does not lead to `end`. Under `jit` the result is NaN instead.
+    """
+    G = as_process(Q)
+    law, look = as_points(start, G.states, G.n, "start"), as_points(end, G.states, G.n, "end")
+    length, at = as_time(t), as_time(times, "times", reverse="posterior with prior_time=")
+    batch_shape(
+        Q=G.batch, start=law.shape[:-1], end=look.shape[:-1], t=length.shape, times=at.shape
+    )
+    left = length - at
+    # A grid of times can overshoot its end by a rounding.
+    after = checked(
+        left * (left >= 0),
+        left >= -1e-12 * length,
+        lambda i: f"One of the times is {-concrete(left)[i]:g} past t; they must lie from 0 to t.",
+    )
+    result = _conditioned(G, law, look, 0.0, at, after, G.states)
+    return like_input(result, G.states, Q, times, index=_rows(at, law, look))
+
+
+def _mask(among: Any, states: States, n: int) -> np.ndarray:
+    return state_set(among, states, n, "among").astype(float)
+
+
+def _rows(times: Array, law: Array, look: Array) -> Any:
+    return times if law.ndim == look.ndim == 1 and isinstance(times, np.ndarray) else None
+
+
+def _conditioned(
+    G: Generator | Schedule,
+    law: Array,
+    look: Array,
+    origin: Array,
+    now: Array,
+    after: Array,
+    states: States,
+) -> Array:
+    """The law at `now`, from `law` at `origin` (None for `now`) and `look` a time `after` later."""
+    arguments = G, law, look, origin, now, after
+    *values, doubtful = _scaled(*arguments)
+    if not is_traced(doubtful) and not np.asarray(doubtful).any():
+        return values[0]
+    result, evidence = rescued(doubtful, tuple(values), _in_logs, *arguments)
+
+    def impossible(at: tuple[int, ...]) -> str:
+        ends = (np.broadcast_to(concrete(side), result.shape)[at[:-1]] for side in (law, look))
+        sources, targets = ([label(states, i) for i in np.flatnonzero(end)] for end in ends)
+        cause = f"no path leads in that time from {listing(sources)} to {listing(targets)}"
+        return (
+            f"The observation{in_batch(at[:-1])} is impossible: "
+            f"{cause if targets else 'every state is ruled out'}. "
+            "Check the rates and the prior, or give a likelihood that allows for error."
+        )
+
+    evidence = evidence[..., None]
+    result = checked(result, evidence != -np.inf, impossible, ImpossibleError)
+    return checked(
+        result, evidence == evidence, lambda _: f"What was seen {TOO_RARE}", AccuracyError
+    )
+
+
+def _legs(G: Generator | Schedule, origin: Array, now: Array, after: Array) -> Elapsed:
+    """Step 0 leads to the look, and step 1 from the origin to now."""
+    if origin is None:
+        return Elapsed(G, jnp.asarray(now)[None], after[None])
+    origin, now, after = jnp.broadcast_arrays(origin, now, after)
+    return Elapsed(G, jnp.stack([now, origin]), jnp.stack([after, now - origin]))
+
+
+@jax.jit
+def _scaled(
+    G: Generator | Schedule, law: Array, look: Array, origin: Array, now: Array, after: Array
+) -> tuple[Array, Array, Array]:
+    legs = _legs(G, origin, now, after)
+    law, look = normalised(rescaled(law, False)[0])[0], rescaled(look, False)[0]
+    law = law if origin is None else legs.push(law, 1)
+    result, evidence = normalised(law * legs.pull(look, 0))
+    return result, evidence, evidence < jnp.log(legs.error / DOUBT)
+
+
+@jax.jit
+def _in_logs(
+    G: Generator | Schedule, law: Array, look: Array, origin: Array, now: Array, after: Array
+) -> tuple[Array, Array]:
+    legs = _legs(G, origin, now, after).logged()
+    past = log(law) if origin is None else legs.log_push(log(law), 1)
+    logs, evidence = log_normalised(past + legs.log_pull(log(look), 0))
+    return jnp.exp(logs), evidence

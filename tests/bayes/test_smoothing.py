@@ -1,0 +1,141 @@
+"""Smoothing and the likeliest path, against sums over every path and closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse, stats
+from scipy.linalg import expm
+
+import invprob as ip
+from tests.bayes.models import PAPER, births, every_path, random_generator, unit
+
+Q, PRIOR = random_generator(3), np.array([0.5, 0.3, 0.2])
+TIMES = np.array([0.2, 0.5, 0.5, 1.4, 1.5])
+LOOKS = np.random.default_rng(1).random((5, 3))
+
+
+def reference(Q, looks=LOOKS, times=TIMES):
+    steps = np.array([expm(Q * gap) for gap in np.diff(times)])
+    return every_path(PRIOR @ expm(Q * times[0]), looks, steps)
+
+
+def test_against_every_path(compiles_nothing):
+    leaky = Q - np.diag([0.0, 0.4, 0.1])
+    ip.smooth(Q, PRIOR, 2 * TIMES, LOOKS), ip.most_likely_path(Q, PRIOR, 2 * TIMES, LOOKS)
+    with compiles_nothing():
+        found = ip.smooth(ip.Generator(leaky, lossy=True), PRIOR, TIMES, 1e-250 * LOOKS)
+        best = ip.most_likely_path(ip.Generator(leaky, lossy=True), PRIOR, TIMES, LOOKS)
+    posterior, loglik, path, logprob = reference(leaky)
+    np.testing.assert_allclose(found.posterior, posterior, rtol=1e-12)
+    assert found.loglik == pytest.approx(loglik + 5 * np.log(1e-250), rel=1e-14)
+    assert best.path.tolist() == path.tolist()
+    assert best.logprob == pytest.approx(logprob, rel=1e-12)
+
+
+def test_labels():
+    frame = pd.DataFrame(Q, list("xyz"), list("xyz"))
+    looks = pd.DataFrame(LOOKS, columns=list("xyz"))[["z", "x", "y"]]
+    found = ip.smooth(frame, PRIOR, TIMES, looks)
+    assert found.posterior.index.tolist() == TIMES.tolist()
+    np.testing.assert_allclose(found.posterior["z"], reference(Q)[0][:, 2], rtol=1e-12)
+    best = ip.most_likely_path(frame, PRIOR, TIMES, looks)
+    assert best.labels.tolist() == ["xyz"[i] for i in reference(Q)[2]]
+    assert "log-likelihood" in repr(found)
+    assert "state" in repr(best)
+
+
+def test_batches_broadcast():
+    generators, looks = np.stack([Q, 2 * Q])[:, None], np.stack([LOOKS, LOOKS**2, LOOKS[::-1]])
+    found = ip.smooth(generators, PRIOR, TIMES, np.log(looks), log=True)
+    best = ip.most_likely_path(generators, PRIOR, TIMES, looks)
+    assert found.to_frame().shape == (30, 3)
+    for i, j in np.ndindex(2, 3):
+        posterior, loglik, path, logprob = reference(generators[i, 0], looks[j])
+        np.testing.assert_allclose(found.posterior[i, j], posterior, rtol=1e-12)
+        np.testing.assert_allclose([found.loglik[i, j], best.logprob[i, j]], [loglik, logprob])
+        assert best.path[i, j].tolist() == path.tolist()
+
+
+def test_a_schedule_and_a_later_prior():
+    other = random_generator(3, seed=5)
+    schedule = ip.Schedule([(Q, 1.0), (other, 0.1)])
+    steps = [expm(0.3 * Q), np.eye(3), expm(0.5 * Q) @ expm(0.4 * other), expm(0.1 * other)]
+    posterior, loglik, *_ = every_path(PRIOR @ expm(0.2 * Q), LOOKS, np.array(steps))
+    later = PRIOR @ expm(Q) @ expm(0.2 * other)
+    found = ip.smooth(schedule, later, TIMES, LOOKS, prior_time=1.2)
+    np.testing.assert_allclose(found.posterior, posterior, rtol=1e-10)
+    assert found.loglik == pytest.approx(loglik, rel=1e-10)
+
+
+def test_a_long_record_of_exact_looks():
+    seen = np.random.default_rng(0).integers(3, size=20_000)
+    found = ip.smooth(Q, PRIOR, 0.1 * np.arange(len(seen)), np.eye(3)[seen])
+    expected = np.log(PRIOR[seen[0]]) + np.log(expm(0.1 * Q))[seen[:-1], seen[1:]].sum()
+    assert found.loglik == pytest.approx(expected, rel=1e-12)
+
+
+def test_improbable_is_answered_and_impossible_is_named():
+    looks = np.array([[1.0, 1, 1, 1], [1, 0, 0, 0], [0, 1, 0, 0]])
+    prior, times = np.ones(4) / 4, [50.0, 100.0, 100.5]
+    loglik = np.log(0.25) - 1200 + np.log(expm(0.5 * PAPER)[0, 1])
+    assert ip.smooth(PAPER, prior, times, looks).loglik == pytest.approx(loglik, rel=1e-12)
+    best = ip.most_likely_path(PAPER, prior, times, looks)
+    assert best.path.tolist() == [0, 0, 1]
+    assert best.logprob == pytest.approx(loglik, rel=1e-12)
+    for function in (ip.smooth, ip.most_likely_path):
+        with pytest.raises(ip.ImpossibleError, match=r"Look 2 at time 100\.5 is impossible"):
+            function(PAPER, prior, times, looks[[0, 2, 1]])
+
+
+def test_under_jit_bad_times_and_impossible_looks_give_nan():
+    run = jax.jit(lambda times, looks: ip.smooth(PAPER, np.ones(4), times, looks))
+    assert np.isfinite(run(np.array([1.0, 2.0]), np.eye(4)[:2]).loglik)
+    assert np.isnan(run(np.array([2.0, 1.0]), np.eye(4)[:2]).loglik)
+    impossible = run(np.array([1.0, 2.0]), np.eye(4)[[1, 0]])
+    assert np.isnan(impossible.posterior).all()
+    assert impossible.loglik == -np.inf
+
+
+def test_a_large_sparse_generator():
+    # A Poisson process, seen through noise. Only the first 60 of its states matter.
+    n, times = 1200, np.array([2.0, 5.0, 9.0])
+    looks = stats.norm.pdf(np.arange(n), np.array([[3.0], [4.0], [14.0]]), 1.5)
+    steps = np.array([expm(births(60) * gap) for gap in np.diff(times)])
+    posterior, loglik, path, logprob = every_path(expm(2 * births(60))[0], looks[:, :60], steps)
+    arguments = sparse.csr_array(births(n)), {0: 1.0}, times, looks
+    found, best = ip.smooth(*arguments), ip.most_likely_path(*arguments)
+    np.testing.assert_allclose(found.posterior[:, :60], posterior, atol=1e-12)
+    np.testing.assert_allclose([found.loglik, best.logprob], [loglik, logprob], rtol=1e-10)
+    assert best.path.tolist() == path.tolist()
+
+
+def test_second_derivatives():
+    def ours(x):
+        found = ip.smooth(x[0] * Q, PRIOR ** x[1], TIMES[:2] ** x[2], LOOKS[:2])
+        return found.loglik + found.posterior[0, 1]
+
+    def plain(x):
+        early, late = TIMES[:2] ** x[2]
+        P = jax.vmap(jax.scipy.linalg.expm)(x[0] * jnp.stack([early * Q, (late - early) * Q]))
+        weights = (PRIOR ** x[1] @ P[0]) * LOOKS[0] * (P[1] @ LOOKS[1])
+        return jnp.log(weights.sum()) + unit(weights)[1]
+
+    x = np.array([1.2, 0.8, 1.1])
+    np.testing.assert_allclose(jax.hessian(ours)(x), jax.jit(jax.hessian(plain))(x), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("times", "looks", "message"),
+    [
+        (TIMES[::-1], LOOKS, "sort the looks"),
+        (TIMES - 1, LOOKS, "backward"),
+        (TIMES[:4], LOOKS, "a row of likelihoods for each"),
+        (TIMES[:0], LOOKS[:0], "at least one time"),
+        (TIMES, LOOKS * [1, np.nan, 1], "nan for state 1 in row 0"),
+    ],
+)
+def test_bad_input(times, looks, message):
+    with pytest.raises(ip.InputError, match=message):
+        ip.smooth(Q, PRIOR, times, looks)
