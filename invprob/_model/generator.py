@@ -155,6 +155,14 @@ class Generator(eqx.Module):
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.matrix, dtype=dtype)
 
+    def __add__(self, other: Any) -> "Generator":
+        """Both mechanisms at once. Zero adds nothing, so that `sum` works."""
+        from invprob._model.algebra import add
+
+        return self if isinstance(other, int) and other == 0 else add(self, other)
+
+    __radd__ = __add__
+
     def to_scipy(self) -> Any:
         """Q as a SciPy CSR array."""
         from scipy import sparse

@@ -1,0 +1,88 @@
+"""How much of an answer is grid error: the same question on finer grids."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from invprob._model.arrays import Array, concrete, real_array
+from invprob._model.errors import InputError
+from invprob._model.results import Result
+from invprob.kernels._grid import Grid, as_grid, check_size, shape_of
+
+
+class Refinement(Result):
+    """An answer on the user's grid, and what two halvings of its cells say about it.
+
+    Attributes:
+        value: The answer on the grid that was given.
+        error: The estimated size of its grid error; infinite if the answers do not converge.
+        extrapolated: The estimated answer of the continuous process; NaN if they do not.
+        order: The observed order of convergence; NaN if the grid makes no difference.
+    """
+
+    value: Array
+    error: Array
+    extrapolated: Array
+    order: Array
+
+    def headline(self) -> str:
+        if np.isinf(self.error).any():
+            return "The answer does not converge yet: start from a finer grid."
+        return f"Grid error up to {np.max(self.error):.2g}, falling at order {self.order:.2g}"
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        names = ("value", "error", "extrapolated")
+        return pd.DataFrame({name: np.ravel(getattr(self, name)) for name in names})
+
+
+def refine(answer: Callable[[Any], Any], edges: Any) -> Refinement:
+    """Check an answer against the same one with every cell halved, and halved again.
+
+    Args:
+        answer: A function of the edges that builds the kernel and returns a number or an array.
+            If its last axis follows the cells it holds masses, which are summed onto `edges`.
+        edges: The edges of the cells, or a list of them for each axis.
+    """
+    grid = as_grid(edges)
+    check_size(math.prod(shape_of(grid)) * 4 ** len(grid))
+    coarse, middle, fine = _on_one_grid([_ask(answer, grid, parts) for parts in (1, 2, 4)], grid)
+    with np.errstate(invalid="ignore"):
+        last = np.where(fine == middle, 0.0, fine - middle)
+        before = np.where(middle == coarse, 0.0, middle - coarse)
+    changes = abs(before).sum(), abs(last).sum()
+    if max(changes) <= 1e-10 * abs(np.nan_to_num(fine, posinf=0.0, neginf=0.0)).sum():
+        return Refinement(coarse, abs(before + last), fine, np.float64(np.nan))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        order = np.log2(changes[0] / changes[1])
+    if not order > 0.1:
+        return Refinement(
+            coarse, np.full(coarse.shape, np.inf), np.full(coarse.shape, np.nan), order
+        )
+    # Richardson's rule. No scheme here is better than second order, so more than that is luck.
+    rest = last / (2 ** min(order, 2.0) - 1)
+    return Refinement(coarse, abs(before + last + rest), fine + rest, order)
+
+
+def _ask(answer: Callable[[Any], Any], grid: Grid, parts: int) -> np.ndarray:
+    finer = [np.interp(np.arange((len(e) - 1) * parts + 1) / parts, range(len(e)), e) for e in grid]
+    return concrete(real_array(answer(finer[0] if len(grid) == 1 else finer), "The answer"))
+
+
+def _on_one_grid(answers: list[np.ndarray], grid: Grid) -> list[np.ndarray]:
+    if answers[0].shape == answers[1].shape == answers[2].shape:
+        return answers
+    shape, batch = shape_of(grid), answers[0].shape[:-1]
+    summed = []
+    for values, parts in zip(answers, (1, 2, 4), strict=True):
+        if values.shape != (*batch, math.prod(shape) * parts ** len(grid)):
+            raise InputError(
+                f"The answer has shapes {[a.shape for a in answers]} on the three grids; return "
+                "one shape, or cell masses on the last axis."
+            )
+        split = values.reshape(*batch, *(k for size in shape for k in (size, parts)))
+        summed.append(split.sum(tuple(range(-1, -2 * len(grid), -2))).reshape(*batch, -1))
+    return summed
