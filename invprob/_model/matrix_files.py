@@ -9,10 +9,11 @@ import numpy as np
 
 from invprob._model.arrays import real_array
 from invprob._model.errors import InputError, InvprobError, LimitError
+from invprob._model.headers import find_header, first_full_row
 from invprob._model.labels import listing
 from invprob._model.numerals import readings
 from invprob._model.sheets import MAX_CELLS, Sheet, read_bytes, read_sheets
-from invprob._model.tables import Table, as_label, find_header, first_full_row, table_below
+from invprob._model.tables import Table, as_label, table_below
 
 SOURCE = ("from", "source", "from state", "parent")
 TARGET = ("to", "target", "to state", "destination", "daughter")

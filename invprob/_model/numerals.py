@@ -11,7 +11,7 @@ _SPELLING = str.maketrans({"−": "-", "–": "-", "’": " ", "'": " "})
 _FORMS = {
     mark: re.compile(
         rf"[-+]?(?=[{mark}]?[0-9])(?:[1-9][0-9]{{0,2}}(?:[{group} ][0-9]{{3}})+|[0-9]*)"
-        rf"(?:[{mark}](?P<decimals>[0-9]*))?(?:[eEdD](?P<exponent>[-+]?[0-9]{{1,4}}))?"
+        rf"(?:[{mark}][0-9]*)?(?:[eEdD][-+]?[0-9]{{1,4}})?"
     )
     for mark, group in (".,", ",.")
 }
@@ -31,12 +31,14 @@ def readings(cell: str) -> dict[str, tuple[float, float]]:
         return dict.fromkeys(_FORMS, (int(fraction[1]) / int(fraction[2]), 0.0))
     if cell.lstrip("+-").lower() in ("inf", "infinity", "∞"):
         return dict.fromkeys(_FORMS, (-math.inf if cell[0] == "-" else math.inf, 0.0))
-    found = {}
-    for mark, form in _FORMS.items():
-        if match := form.fullmatch(cell):
-            place = int(match["exponent"] or 0) - len(match["decimals"] or "")
-            found[mark] = float(cell.translate(_PLAIN[mark])), float(f"0.5e{place}")
-    return found
+    plain = {m: cell.translate(_PLAIN[m]) for m, form in _FORMS.items() if form.fullmatch(cell)}
+    return {mark: (float(number), half_digit(number)) for mark, number in plain.items()}
+
+
+def half_digit(number: str) -> float:
+    """Half a unit of the last digit of a number in Python's spelling."""
+    mantissa, _, exponent = number.lower().partition("e")
+    return float(f"0.{'0' * len(mantissa.partition('.')[2])}5e{exponent or 0}")
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:

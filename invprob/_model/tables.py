@@ -2,24 +2,27 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
 from invprob._model.errors import InputError
+from invprob._model.headers import (
+    UNIT,
+    Column,
+    find_header,
+    first_full_row,
+    is_comment,
+    matches,
+    no_column,
+)
 from invprob._model.labels import listing
-from invprob._model.numerals import MISSING, decimal_marks, readings
-from invprob._model.sheets import TOP_LINES, Sheet, read_sheets
+from invprob._model.numerals import MISSING, decimal_marks, half_digit, readings
+from invprob._model.sheets import Sheet, read_sheets
 
-# A column's name, its accepted names (the first that is present wins), or its position.
-Column: TypeAlias = str | tuple[str, ...] | int
-
-_UNIT = re.compile(r"(?<=\S)\s?[(\[]([^()\[\]]*)[)\]]$")
 _TOTALS = ("total", "totals", "sum", "grand total")
 
 
@@ -42,13 +45,13 @@ class Table:
 
     def has(self, column: Column) -> bool:
         """Whether the column is there."""
-        return bool(_matches(self.header, column))
+        return bool(matches(self.header, column))
 
     def position(self, column: Column) -> int:
         """Where the column stands."""
-        found = _matches(self.header, column)
+        found = matches(self.header, column)
         if not found:
-            raise _lacking(self.name, self.header, column)
+            raise no_column(self.name, self.header, column)
         if len(found) > 1:
             names = listing([self.header[j] for j in found])
             raise InputError(f"{self.name} has the same column twice ({names}); rename one.")
@@ -60,7 +63,7 @@ class Table:
 
     def unit(self, column: Column) -> str:
         """What stands in brackets after the column's name, such as "mm" in "range (mm)"."""
-        match = _UNIT.search(self.heading(column))
+        match = UNIT.search(self.heading(column))
         return match[1].strip() if match else ""
 
     def blank(self, column: Column) -> np.ndarray:
@@ -87,20 +90,17 @@ class Table:
         A blank cell becomes `blank`, or is an error if that is None. `allow` may hold "inf",
         "%" (5% is read as 0.05) and "<" (<5 is read as 5); `marked` tells which cells had a sign.
         """
-        cells = self.cells[:, self.position(column)]
-        if self.separator == "," or self._marks == {"."}:
-            try:
-                values = cells.astype(np.float64)
-                # Python would read 1_0 as ten.
-                if np.isfinite(values).all() and "_" not in "".join(cells.tolist()):
-                    return values
-            except ValueError:
-                pass
-        return self._parsed(column, blank, allow)[:, 0]
+        plain = self._plain(column)
+        if plain is None or (blank is None and np.isnan(plain[1]).any()):
+            return self._parsed(column, blank, allow)[:, 0]
+        return plain[1] if blank is None else np.where(np.isnan(plain[1]), blank, plain[1])
 
     def rounding(self, column: Column) -> np.ndarray:
         """Half a unit of each number's last typed digit: 0.0005 for 0.120, NaN for a blank."""
-        return self._parsed(column, np.nan, ("inf", "%", "<"))[:, 1]
+        plain = self._plain(column)
+        if plain is None:
+            return self._parsed(column, np.nan, ("inf", "%", "<"))[:, 1]
+        return np.where(np.isnan(plain[1]), np.nan, list(map(half_digit, plain[0])))
 
     def marked(self, column: Column, sign: str) -> np.ndarray:
         """Which cells hold the sign "%" or "<"."""
@@ -132,6 +132,25 @@ class Table:
     def _marks(self) -> set[str]:
         return decimal_marks(self.cells[:: 1 + self.cells.size // 20_000].flat)
 
+    def _plain(self, column: Column) -> tuple[list[str], np.ndarray] | None:
+        """The quick way, if each cell is blank or, but for its mark, a Python float."""
+        cells = self.cells[:, self.position(column)].tolist()
+        text = "\0".join(cells)
+        # Python would read 1_0 as ten.
+        if "_" in text or not text.isascii():
+            return None
+        if "," in text:
+            if "." in text or self._marks != {","}:
+                return None
+            cells = text.replace(",", ".").split("\0")
+        elif "." in text and self.separator != "," and self._marks != {"."}:
+            return None
+        values = _floats(cells)
+        if values is None:
+            cells = ["nan" if cell.lower() in MISSING else cell for cell in cells]
+            values = _floats(cells)
+        return None if values is None or np.isinf(values).any() else (cells, values)
+
     def _parsed(self, column: Column, blank: float | None, allow: Sequence[str]) -> np.ndarray:
         cells = self.cells[:, self.position(column)].tolist()
 
@@ -159,11 +178,11 @@ class Table:
                     both = " or ".join(f"{value:g}" for value, _ in found.values())
                     raise fault(cell, f", which could be {both}; drop the thousands separators")
                 found = {mark: found[mark] for mark in known}
-            value, half_digit = next(iter(found.values()))
+            value, half = next(iter(found.values()))
             if abs(value) == np.inf and "inf" not in allow:
                 raise fault(cell, "; give a finite number")
             scale = 100 if cell.endswith("%") else 1
-            parsed[cell] = value / scale, half_digit / scale
+            parsed[cell] = value / scale, half / scale
         return np.array([parsed[cell] for cell in cells], dtype=np.float64).reshape(-1, 2)
 
 
@@ -181,31 +200,9 @@ def read_table(path: str | Path, *required: str | tuple[str, ...]) -> Table:
         if not lacking:
             return table_below(sheet, row)
         if nearest is None or len(lacking) < nearest[0]:
-            nearest = len(lacking), _lacking(sheet.name, tuple(sheet.cells[row]), lacking[0])
+            nearest = len(lacking), no_column(sheet.name, tuple(sheet.cells[row]), lacking[0])
     assert nearest is not None
     raise nearest[1]
-
-
-def find_header(sheet: Sheet, required: Sequence[Column]) -> tuple[int, list[Column]]:
-    """The row that has most of the `required` columns, and those that it lacks."""
-    best = first_full_row(sheet), list(required)
-    top = sheet.cells[:TOP_LINES]
-    for row in sorted(range(len(top)), key=lambda row: top[row, 0].startswith("#")):
-        lacking = [column for column in required if not _matches(top[row], column)]
-        best = (row, lacking) if len(lacking) < len(best[1]) else best
-        if not lacking:
-            break
-    return best
-
-
-def first_full_row(sheet: Sheet) -> int:
-    """The first row that is not a title or a comment; a matrix's header may lack one cell."""
-    top = sheet.cells[:TOP_LINES]
-    rows = [row for row in range(len(top)) if not _is_comment(top[row])] or [0]
-    filled = top[rows].astype(bool).sum(axis=1)
-    usual = Counter(filled[::-1].tolist()).most_common(1)[0][0]
-    wide = (filled >= max(usual - 1, min(usual, 2))) | (~top[rows, 0].astype(bool) & (usual == 2))
-    return rows[int(wide.argmax())]
 
 
 def table_below(sheet: Sheet, row: int, header: Sequence[str] | None = None) -> Table:
@@ -213,7 +210,7 @@ def table_below(sheet: Sheet, row: int, header: Sequence[str] | None = None) -> 
     cells, lines = sheet.cells[row + 1 :], sheet.lines[row + 1 :]
     first = "".join(cells[:, 0].tolist())
     if "#" in first or "`" in first:
-        kept = [not _is_comment(line) for line in cells]
+        kept = [not is_comment(line) for line in cells]
         cells, lines = cells[kept], lines[kept]
     names = [as_label(name) for name in (sheet.cells[row] if header is None else header)]
     if not len(cells):
@@ -239,35 +236,16 @@ def as_label(cell: str) -> str:
     return unicodedata.normalize("NFC", re.sub(r"^'(?=[-+=@])", "", cell))
 
 
+def _floats(cells: list[str]) -> np.ndarray | None:
+    try:
+        return np.fromiter(map(float, cells), np.float64, len(cells))
+    except ValueError:
+        return None
+
+
 def _refuse_open_quote(table: Table) -> None:
     """A quotation mark that is never closed takes the rest of the file into one cell."""
     for cell in table.cells[-1]:
         swallowed = cell.splitlines()[1:]
         if any(line.count(table.separator) >= len(table.header) - 1 for line in swallowed):
             raise table.error(-1, f"the quotation mark before {cell[:20]!r} is not closed.")
-
-
-def _is_comment(row: np.ndarray) -> bool:
-    first = row[0]
-    alone = len(row) > 1 and not any(row[1:])
-    return bool(first.startswith(("# ", "```")) or first == "#" or (first[:1] == "#" and alone))
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\s_\-#]", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-def _matches(header: Sequence[str] | np.ndarray, column: Column) -> list[int]:
-    if isinstance(column, int):
-        return [column] if column < len(header) else []
-    for name in (column,) if isinstance(column, str) else column:
-        for spell in (str, _key, lambda text: _key(_UNIT.sub("", text)).removesuffix("%")):
-            wanted = name if spell is str else _key(name)
-            if found := [j for j, text in enumerate(header) if spell(text) == wanted]:
-                return found
-    return []
-
-
-def _lacking(name: str, header: Sequence[str], column: Column) -> InputError:
-    wanted = " or ".join(map(repr, column[:3])) if isinstance(column, tuple) else repr(column)
-    return InputError(f"{name} has no column {wanted}; its columns are {listing(header, 12)}.")

@@ -1,0 +1,60 @@
+"""`invprob posterior`: where the process was, given where it is seen later."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from invprob._model.errors import InputError
+from invprob.cli._options import Columns, GeneratorFile, Lossy
+from invprob.cli._report import Report
+
+
+def command(
+    generator: GeneratorFile,
+    prior: Annotated[
+        Path, typer.Argument(metavar="PRIOR", help="A state, p table: the law before looking.")
+    ],
+    time: Annotated[float, typer.Option("--time", "-t", help="When the process was seen.")],
+    observed: Annotated[
+        list[str] | None,
+        typer.Option(help="The state that was seen. Repeat it if it was one of several."),
+    ] = None,
+    likelihood: Annotated[
+        Path | None,
+        typer.Option(help="For a noisy look: a state, p table of its probability in each state."),
+    ] = None,
+    prior_time: Annotated[float, typer.Option(help="When the prior holds.")] = 0.0,
+    columns: Columns = False,
+    lossy: Lossy = False,
+) -> Report:
+    """Find the state at time 0, given what was seen later (Bayes' theorem)."""
+    import numpy as np
+
+    import invprob as ip
+    from invprob._model.tables import as_label
+    from invprob.cli._generators import read_generator
+    from invprob.cli._spectra import read_spectrum
+    from invprob.plots._spectra import spectra
+
+    if bool(observed) == (likelihood is not None):
+        raise InputError("Say what was seen with either --observed STATE or --likelihood FILE.")
+    model = read_generator(generator, columns, lossy)
+    before = read_spectrum(prior, model.states)
+    p, states = before.complete(), before.states
+    Q = ip.Generator(model.generator, states=[str(state) for state in states])
+    if likelihood is None:
+        names = [as_label(state.strip()) for state in observed or ()]
+        seen = {"observed": names[0]} if len(names) == 1 else {"among": names}
+        look = "state " + " or ".join(names)
+    else:
+        seen, look = {"likelihood": read_spectrum(likelihood, states).complete()}, "the look"
+    after = np.asarray(ip.posterior(Q, p, time, prior_time=prior_time, **seen))
+    best = states[int(after.argmax())]
+    return Report(
+        f"Given {look} at t = {time:.15g}, the most likely state at time 0 is {best}.",
+        {"t": time, "most_likely": best},
+        {"posterior": {"state": states, "p": after}},
+        model.notes,
+        lambda: spectra(states, {"prior": p / p.sum(), "posterior": after}, "probability"),
+    )

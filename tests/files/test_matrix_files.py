@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from scipy import io, sparse
+
+from invprob import InputError, LimitError
+from invprob._model.matrix_files import read_matrix
+
+Q = np.array([[-1.5, 1.5], [2.0, -2.0]])
+
+
+def read(tmp_path, text, name="matrix.csv"):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    return read_matrix(tmp_path / name)
+
+
+def dense(file):
+    return file.values.toarray() if sparse.issparse(file.values) else file.values
+
+
+@pytest.mark.parametrize(
+    ("text", "states"),
+    [
+        (",a,b\na,-1.5,1.5\nb,2,-2\n", ("a", "b")),
+        ("from,b,a\na,1.5,-1.5\nb,-2,2\n", ("a", "b")),
+        ("state,A,B\na,-1.5,1.5\nb,2,-2\n", ("a", "b")),
+        (",a,A\na,-1.5,1.5\nA,2,-2\n", ("a", "A")),
+        ("Rates;;\n\n;NA;01\nNA;-1,5;1,5\n01;2;-2\n", ("NA", "01")),
+        ("Details,Values,\nstate,a,b\na,-1.5,1.5\nb,2,-2\n", ("a", "b")),
+        (",a,b,remark\na,-1.5,1.5,ok\nb,2,-2,ok\n", ("a", "b")),
+        ("     a    b\na -1.5  1.5\nb    2   -2\n", ("a", "b")),
+        (",1,2\n1,-1.5,1.5\n2,2,-2\n", ("1", "2")),
+        ("a,b\n-1.5,1.5\n2,-2\n", ("a", "b")),
+        ("-1.5,1.5\n2,-2\n", None),
+        ("From,To,Rate (1/s)\na,b,1.5\nb,a,2\na,a,-1.5\nb,b,-2\n", ("a", "b")),
+    ],
+)
+def test_every_layout_gives_the_same_matrix(tmp_path, text, states):
+    file = read(tmp_path, text)
+    np.testing.assert_array_equal(dense(file), Q)
+    assert file.states == states
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",a,b\na,-1,1\nc,2,-2\n", "line 3: row 'c' has no column"),
+        (",a,b\na,-1,1\n", "column 'b' but no row"),
+        (",a,b\na,-1,1\na,2,-2\n", "line 3.*second row"),
+        (",a,a\na,-1,1\nb,2,-2\n", "second column"),
+        (",a,b\na,-1,NaN\nb,2,-2\n", "line 2.*NaN"),
+        ("from,to,rate\na,b,1\nb,a,1\na,b,2\n", "line 4.*also on line 2"),
+    ],
+)
+def test_a_faulty_matrix_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+def test_matrix_market_and_numpy_files(tmp_path):
+    io.mmwrite(tmp_path / "sparse.mtx", sparse.coo_array(Q))
+    io.mmwrite(tmp_path / "dense.mtx", Q)
+    sparse.save_npz(tmp_path / "sparse.npz", sparse.csr_array(Q))
+    np.savez(tmp_path / "dense.npz", Q=Q, states=["a", "b"])
+    np.save(tmp_path / "dense.npy", Q)
+    for path in tmp_path.iterdir():
+        file = read_matrix(path)
+        np.testing.assert_array_equal(dense(file), Q)
+        assert sparse.issparse(file.values) == (path.stem == "sparse")
+        assert file.states == (("a", "b") if path.name == "dense.npz" else None)
+
+
+def test_unsafe_or_absurd_binary_files_are_refused(tmp_path):
+    np.savez(tmp_path / "pickled.npz", Q=np.array([{}], dtype=object))
+    with pytest.raises(InputError, match="no readable NumPy file"):
+        read_matrix(tmp_path / "pickled.npz")
+    banner = "%%MatrixMarket matrix coordinate real general\n"
+    for size in ("9999999999 9999999999 1", "2 2 99999999999"):
+        with pytest.raises(LimitError):
+            read(tmp_path, f"{banner}{size}\n1 2 1.0\n", "huge.mtx")
+    with pytest.raises(InputError, match="Matrix Market"):
+        read(tmp_path, f"{banner}2 2 1\n1 7 1.0\n", "outside.mtx")
