@@ -1,0 +1,179 @@
+"""Visits laid out in blocks of one shape, so that one small program serves any number of rows.
+
+If every state is seen, intervals are independent (`Pairs`). Otherwise a subject's visits are a
+chain for the forward pass (`Chains`). A case is a set of intervals that share their rates.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from invprob._inverse.passes import pack
+from invprob._model.arrays import Array
+from invprob.fit._scheme import Scheme, Sighting
+from invprob.fit._visits import Visits
+
+# A block's working arrays should stay in the processor's cache.
+PAIRS_PER_BLOCK = 4096
+MATRIX_ENTRIES_PER_BLOCK = 2**16
+
+
+class Pairs(NamedTuple):
+    """Intervals between known states.
+
+    Attributes:
+        design: The covariates of each case: (columns, cases), or (1, 1) if there are none.
+        longest: The longest `t` of each case.
+        start: The first state of each case.
+        t: The time over which the path is unknown.
+        held: The time over which the first state is known to have lasted.
+        arrives: Whether the interval ends with the jump into `end`.
+    """
+
+    design: Array
+    longest: Array
+    start: Array
+    case: Array
+    end: Array
+    t: Array
+    held: Array
+    arrives: Array
+    weight: Array
+
+
+class Chains(NamedTuple):
+    """Subjects end to end in lanes. All but the cases' arrays are (visits, lanes).
+
+    Each visit holds the interval that leads to it, as in `Pairs`.
+
+    Attributes:
+        stays: Whether the interval may end without a jump.
+        look: The visit's row of `Sighting.sets`; beyond them, the same for a true state.
+        free: Whether a first visit is taken as given, and not drawn from the initial law.
+        value: The continuous outcome, or NaN; `outcome` holds its covariates, on a last axis.
+    """
+
+    design: Array
+    longest: Array
+    case: Array
+    t: Array
+    held: Array
+    arrives: Array
+    stays: Array
+    look: Array
+    first: Array
+    free: Array
+    value: Array
+    outcome: Array
+    weight: Array
+
+
+def groups(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each distinct combination of values, and one position of each."""
+    group = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns:
+        if (column != column[0]).any():
+            which, distinct = pd.factorize(column)
+            group = pd.factorize(group * len(distinct) + which)[0] if group.any() else which
+    example = np.empty(group.max() + 1, dtype=np.intp)
+    example[group] = np.arange(len(group))
+    return group, example
+
+
+def pair_blocks(visits: Visits, design: np.ndarray, scheme: Scheme) -> list[Pairs]:
+    """`design` is (columns, visits). Equal intervals are merged."""
+    after = np.flatnonzero(~visits.first)
+    before, gap = after - 1, visits.gap[after]
+    start, end, exact = visits.code[before], visits.code[after], visits.exact[after]
+    case, case_example = groups(start, *design[1:, before])
+    kind, example = groups(case, 2 * end + exact, gap)
+    weight = np.bincount(kind, visits.weight[after])
+    order = np.argsort(case[example], kind="stable")
+    parts = np.array_split(order, -(-len(order) // PAIRS_PER_BLOCK))
+    rows = min(_roomy(len(order)), PAIRS_PER_BLOCK)
+    cases = max(_roomy(np.ptp(case[example[part]]) + 1, scheme.n) for part in parts)
+    blocks = []
+    for part in parts:
+        at = example[part]
+        own = case_example[case[at[0]] : case[at[-1]] + 1]
+        own = np.pad(own, (0, cases - len(own)), "edge")
+        local, t = case[at] - case[at[0]], np.where(exact[at], 0.0, gap[at])
+        arrives = (start[at] != end[at]) & (exact[at] | scheme.timed[end[at]])
+        covariates = design[:, before[own]] if len(design) > 1 else np.ones((1, 1))
+        # Padding stays in the first case's state for no time, which has probability 1.
+        blocks.append(
+            Pairs(
+                covariates,
+                _longest(local, t, covariates.shape[1]),
+                start[own],
+                _padded(local, rows, 0),
+                _padded(end[at], rows, start[own[0]]),
+                _padded(t, rows, 0.0),
+                _padded(gap[at] - t, rows, 0.0),
+                _padded(arrives, rows, False),
+                _padded(weight[part], rows, 0.0),
+            )
+        )
+    return blocks
+
+
+def chain_blocks(
+    visits: Visits, design: np.ndarray, outcome: np.ndarray, scheme: Scheme, sighting: Sighting
+) -> tuple[list[Chains], list[np.ndarray]]:
+    """The blocks, and for each the visit in each slot, or -1."""
+    first, gap = visits.first, visits.gap
+    lengths = np.diff(np.flatnonzero(first), append=len(visits))
+    slots, _ = pack(lengths, max(1, len(visits) // max(32, int(lengths.max()))))
+    height = _roomy(len(slots))
+    lanes = min(_roomy(slots.shape[1]), max(1, MATRIX_ENTRIES_PER_BLOCK // (height * scheme.n**2)))
+    slots = np.pad(
+        slots, [(0, height - len(slots)), (0, -slots.shape[1] % lanes)], constant_values=-1
+    )
+    parts = np.split(slots, slots.shape[1] // lanes, axis=1)
+    case, case_example = groups(*design)
+    # An interval has the rates of the visit that starts it.
+    case = np.where(first, case, np.roll(case, 1))
+    found = [np.unique(case[part], return_inverse=True) for part in parts]
+    cases = max(_roomy(len(own)) for own, _ in found)
+    timed = np.isin(visits.code, np.flatnonzero(scheme.timed))
+    t = np.where(visits.exact, 0.0, gap)
+    look = visits.code + len(sighting.sets) * visits.sure
+    columns = {
+        "t": (t, 0.0),
+        "held": (gap - t, 0.0),
+        "arrives": (timed | (visits.exact & visits.real), False),
+        "stays": (~timed, True),
+        "look": (look, sighting.anything),
+        "first": (first, True),
+        "free": (visits.sure, True),
+        "value": (visits.value, np.nan),
+        "weight": (visits.weight, 0.0),
+    }
+    blocks = []
+    for part, (own, local) in zip(parts, found, strict=True):
+        taken = {k: np.where(part < 0, fill, values[part]) for k, (values, fill) in columns.items()}
+        covariates = design[:, case_example[np.pad(own, (0, cases - len(own)), "edge")]]
+        covariates = covariates if len(design) > 1 else np.ones((1, 1))
+        longest = _longest(local.ravel(), taken["t"].ravel(), covariates.shape[1])
+        local = local.reshape(part.shape)
+        blocks.append(Chains(covariates, longest, local, outcome=outcome.T[part], **taken))
+    return blocks, parts
+
+
+def _roomy(size: int, least: int = 1) -> int:
+    """`size` rounded up to 2 or 3 times a power of two, so that similar data share a program."""
+    if size <= least:
+        return least
+    power = 1 << int(size - 1).bit_length()
+    return 3 * power // 4 if 3 * power // 4 >= size else power
+
+
+def _padded(values: np.ndarray, size: int, fill: float) -> np.ndarray:
+    return np.concatenate([values, np.full(size - len(values), fill, dtype=values.dtype)])
+
+
+def _longest(case: np.ndarray, t: np.ndarray, cases: int) -> np.ndarray:
+    longest = np.zeros(cases)
+    np.maximum.at(longest, np.minimum(case, cases - 1), t)
+    return longest

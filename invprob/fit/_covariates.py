@@ -1,0 +1,132 @@
+"""Formulas as centred columns of numbers."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from invprob._model.errors import InputError
+from invprob._model.extras import require
+from invprob._model.labels import listing
+from invprob.fit._visits import Table
+
+
+class Design:
+    """The covariates of several owners (transitions, or states), each with its own formula.
+
+    Attributes:
+        variables: The columns of the data that the formulas use.
+        names: After `learn`, the names of the covariates' columns.
+        used: After `learn`, which of them act on each owner.
+    """
+
+    def __init__(self, formulas: Any, owners: list[Any], name: str) -> None:
+        if not isinstance(formulas, Mapping):
+            formulas = dict.fromkeys(owners, formulas)
+        for owner in formulas:
+            if owner not in owners:
+                raise InputError(f"{name} names {owner!r}; use one of {listing(owners, 20)}.")
+        self._texts = [_text(formulas.get(owner), name) for owner in owners]
+        self._formulas = {text: _parsed(text) for text in self._texts if text}
+        needed = (str(v) for f in self._formulas.values() for v in sorted(f.required_variables))
+        self.variables = tuple(dict.fromkeys(needed))
+        self.names: list[str] = []
+
+    def learn(self, table: Table, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The centred columns at `rows`, (columns, rows); centres are means under `weights`."""
+        columns: dict[str, np.ndarray] = {}
+        self._specs = {}
+        frame = pd.DataFrame({v: _tidy(table.column(v).iloc[rows]) for v in self.variables})
+        for text, formula in self._formulas.items():
+            matrix = _evaluated(formula, frame, text)
+            self._specs[text] = matrix.model_spec
+            columns |= {name: matrix[name].to_numpy(float) for name in matrix.columns}
+        columns.pop("Intercept", None)
+        self.names, self._example = list(columns), frame.iloc[:1]
+        own = [self._specs[text].column_names if text else () for text in self._texts]
+        self.used = np.array([[name in names for name in self.names] for names in own], dtype=bool)
+        values = np.array(list(columns.values())).reshape(len(columns), len(rows))
+        for column, at in np.argwhere(~(abs(values) < 1e100))[:1]:
+            fault = (
+                f"the covariate {self.names[column]} is {values[column, at]}; it must be finite."
+            )
+            table.refuse(rows[at], fault)
+        # A constant column must come out as exactly zero, not as rounding to be scaled up.
+        self.centres = values[:, 0] + (values - values[:, :1]) @ weights / weights.sum()
+        values -= self.centres[:, None]
+        spreads = np.sqrt(values**2 @ weights / weights.sum())
+        self.spreads = np.where(spreads > 0, spreads, 1.0)
+        return values
+
+    def at(self, covariates: Any) -> np.ndarray:
+        """The centred columns for `{variable: value}`; what is not given stays at its mean."""
+        if not (covariates is None or isinstance(covariates, Mapping | pd.Series)):
+            raise InputError('covariates must be a mapping, such as {"age": 50}.')
+        given = {} if covariates is None else dict(covariates)
+        for variable, value in given.items():
+            if variable not in self.variables:
+                raise InputError(
+                    f"{variable!r} is not a covariate of this fit, which has "
+                    f"{listing(self.variables) or 'none'}."
+                )
+            if np.ndim(value) or pd.isna(value):
+                raise InputError(f"Give the covariate {variable!r} one value, not {value!r}.")
+        values = dict(zip(self.names, self.centres, strict=True))
+        for text, spec in self._specs.items() if given else ():
+            row = _evaluated(spec, self._example.assign(**given), text).iloc[0]
+            for column, name in enumerate(spec.column_names):
+                needs = {v for v in self.variables if column in spec.variable_indices.get(v, ())}
+                if needs & set(given):
+                    if lacking := needs - set(given):
+                        raise InputError(f"The term {name} also needs {listing(sorted(lacking))}.")
+                    values[name] = row[name]
+        centred = np.array(list(values.values()), dtype=float) - self.centres
+        if not np.isfinite(centred).all():
+            raise InputError(f"The formula is not finite at {given!r}; give other values.")
+        return centred
+
+
+def _text(formula: Any, name: str) -> str:
+    if formula is None or isinstance(formula, str):
+        return (formula or "").strip().removeprefix("~").strip()
+    if isinstance(formula, list | tuple | pd.Index) and all(isinstance(c, str) for c in formula):
+        return " + ".join(c if c.isidentifier() else f"`{c}`" for c in formula)
+    raise InputError(f'{name} must be a formula such as "age + sex", or a list of column names.')
+
+
+def _parsed(text: str) -> Any:
+    formulaic = require("formulaic", "formula")
+    try:
+        formula = formulaic.Formula(text)
+    except (formulaic.errors.FormulaicError, SyntaxError) as error:
+        raise InputError(f"The formula {text!r} cannot be read: {_first_line(error)}") from None
+    if not isinstance(formula, formulaic.SimpleFormula):
+        raise InputError(f'The formula {text!r} must be a right-hand side only, as "age + sex".')
+    return formula
+
+
+def _tidy(column: pd.Series) -> pd.Series:
+    """The column as NumPy numbers, or as categories that all occur."""
+    column = column.reset_index(drop=True).infer_objects()
+    if column.dtype.kind in "biuf":
+        return column.astype(np.int64 if column.dtype.kind in "biu" else float)
+    if column.dtype.kind in "mM":
+        raise InputError(f"The covariate {column.name!r} holds dates; turn them into numbers.")
+    return column.astype("category").cat.remove_unused_categories()
+
+
+def _evaluated(formula: Any, frame: pd.DataFrame, text: str) -> Any:
+    errors = require("formulaic.errors", "formula")
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        # A level that the fit has not seen would otherwise pass as the reference level.
+        warnings.simplefilter("error", errors.DataMismatchWarning)
+        try:
+            return formula.get_model_matrix(frame, context={}, na_action="ignore")
+        except (errors.FormulaicError, errors.DataMismatchWarning, TypeError, ValueError) as error:
+            raise InputError(f"The formula {text!r} fails: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -1,0 +1,130 @@
+"""A user's own parameters as a vector, and the search for a good start near a rough guess."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from invprob._model.arrays import Array, is_pandas, namespace, real_array
+from invprob._model.errors import InputError
+from invprob._model.labels import listing
+from invprob.fit._model import Quantity
+
+# The scan moves by this factor, and gives up on a direction after so many moves without a gain.
+STRIDE = np.log(4.0)
+PATIENCE = 3
+MOST_MOVES = 40
+
+
+class Unknowns(NamedTuple):
+    """The form of the parameters: `keys` is None for a bare array. `positive` ones are logged."""
+
+    keys: tuple[Any, ...] | None
+    shapes: tuple[tuple[int, ...], ...]
+    positive: tuple[bool, ...]
+
+    @staticmethod
+    def of(guess: Any) -> tuple["Unknowns", np.ndarray]:
+        """The form of `guess`, and its values."""
+        guess = [guess] if isinstance(guess, str) else guess
+        if isinstance(guess, list | tuple) and all(isinstance(name, str) for name in guess):
+            guess = dict.fromkeys(guess, 1.0)
+        named = isinstance(guess, Mapping) or (is_pandas(guess) and guess.ndim == 1)
+        given = dict(guess) if named else {"theta": guess}
+        arrays = [np.asarray(real_array(value, f"guess[{key!r}]")) for key, value in given.items()]
+        values = np.concatenate([np.zeros(0), *arrays], axis=None)
+        if not np.isfinite(values).all():
+            raise InputError("Every value of guess must be finite.")
+        shapes = tuple(array.shape for array in arrays)
+        return Unknowns(tuple(given) if named else None, shapes, (False,) * len(values)), values
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each entry of the vector."""
+        return [name for _, name in self._entries()]
+
+    def quantities(self) -> list[Quantity]:
+        """The lines of the table of estimates."""
+        return [
+            Quantity(name, *(("positive", "log") if positive else ("signed", "identity")))
+            for name, positive in zip(self.names, self.positive, strict=True)
+        ]
+
+    def with_positive(
+        self, values: np.ndarray, names: Any, valid: Callable[[np.ndarray], bool]
+    ) -> "Unknowns":
+        """With `names` positive; by default, the parameters that are not `valid` if just below 0."""
+        entries, each = self._entries(), np.eye(len(values), dtype=bool)
+        if names is None:
+            below = -1e-6 * np.where(values == 0, 1.0, abs(values))
+            marks = [
+                v >= 0 and not valid(np.where(own, below, values))
+                for v, own in zip(values, each, strict=True)
+            ]
+        else:
+            names = [names] if isinstance(names, str) else list(names)
+            for name in set(names) - {item for entry in entries for item in entry}:
+                raise InputError(f"positive names {name!r}; use some of {listing(self.names)}.")
+            marks = [key in names or name in names for key, name in entries]
+        for name, value, mark in zip(self.names, values, marks, strict=True):
+            if mark and value <= 0:
+                raise InputError(
+                    f"{name} is positive, so its guess must be above 0, not {value:g}."
+                )
+        return self._replace(positive=tuple(map(bool, marks)))
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        """The vector for these values."""
+        return np.where(self.positive, np.log(np.where(self.positive, values, 1.0)), values)
+
+    def unpack(self, theta: Array) -> Any:
+        """The parameters as the user's function takes them."""
+        xp, positive = namespace(theta), np.array(self.positive, dtype=bool)
+        values = xp.where(positive, xp.exp(xp.where(positive, theta, 0.0)), theta)
+        ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in self.shapes)])
+        arrays = [
+            values[a:b].reshape(s)[()] for a, b, s in zip(ends, ends[1:], self.shapes, strict=False)
+        ]
+        return arrays[0] if self.keys is None else dict(zip(self.keys, arrays, strict=True))
+
+    def _entries(self) -> list[tuple[Any, str]]:
+        return [
+            (key, f"{key}{list(at)}" if at else str(key))
+            for key, shape in zip(
+                ("theta",) if self.keys is None else self.keys, self.shapes, strict=True
+            )
+            for at in np.ndindex(shape)
+        ]
+
+
+def scanned(
+    loglik: Callable[[np.ndarray], float], theta: np.ndarray, logged: np.ndarray, count: int
+) -> np.ndarray:
+    """`theta` with its first `count` entries moved by factors, together and then each alone.
+
+    Slower rates are tried first: they are cheap to evolve, and a guess that is far too fast sits
+    on a plateau at equilibrium.
+    """
+    best = loglik(theta)
+    best = best if np.isfinite(best) else -np.inf
+    each = np.eye(len(theta), dtype=bool)[:count]
+    sets = [each.any(0), *each] if 1 < count <= 20 else [each.any(0)]
+    for which in sets:
+        origin, signed = theta, which & ~logged & (theta != 0)
+        for sign in (1, -1) if signed.sum() == which.sum() == 1 else (1,):
+            for direction in (-1, 1):
+                record, idle = -np.inf, 0
+                for move in range(sign > 0, MOST_MOVES):
+                    shift = direction * move * STRIDE
+                    trial = np.where(
+                        signed, sign * origin * np.exp(shift), origin + shift * (which & logged)
+                    )
+                    value = loglik(trial)
+                    level = not np.isfinite(best) or (direction < 0 and abs(value - record) < 1e-3)
+                    idle = 0 if value > record + 1e-3 or level else idle + 1
+                    record = np.fmax(record, value)
+                    if value > best + 1e-3:
+                        theta, best = trial, value
+                    if idle >= PATIENCE:
+                        break
+    return theta

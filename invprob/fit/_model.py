@@ -1,0 +1,148 @@
+"""What every model offers to the optimiser and to inference."""
+
+import abc
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from invprob._model.arrays import Array, real_array
+from invprob._model.errors import AccuracyError, InputError, LimitError
+from invprob.fit._links import NEVER
+from invprob.fit._optimise import FLAT, GAIN, Optimum, Point, Progress, maximise
+
+MOST_PARAMETERS = 1000
+# A parameter that moved this far (a factor of 50) into a flat region was chasing a boundary.
+RUNAWAY = 4.0
+
+
+class Quantity(NamedTuple):
+    """A line of the table of estimates. `parameter` is its place in the free vector, if any."""
+
+    name: str
+    kind: str
+    link: str
+    remark: str = ""
+    parameter: int | None = None
+
+    def checked(self, value: Any, option: str) -> float:
+        """`value`, provided that this quantity can take it."""
+        low, high = {"identity": (-np.inf, np.inf), "log": (0, np.inf), "logit": (0, 1)}[self.link]
+        if not (
+            isinstance(value, Real) and low <= float(value) <= high and np.isfinite(float(value))
+        ):
+            raise InputError(
+                f"{option} gives {self.name!r} the value {value!r}; a {self.kind} must be a finite "
+                f"number between {low} and {high}."
+            )
+        return float(value)
+
+
+class Model(abc.ABC):
+    """A likelihood with named parameters.
+
+    Attributes:
+        names: The name of each entry of the parameter vector.
+        start: The vector of starting values.
+        scale: For each entry, a change that is large but not absurd.
+    """
+
+    names: tuple[str, ...]
+    start: np.ndarray
+    scale: np.ndarray
+    quantities: list[Quantity]
+    # The weight of one observation, if that is below 1: tolerances shrink with it.
+    unit: float = 1.0
+    # Equal for models of the same data.
+    fingerprint: tuple[float, ...]
+
+    @abc.abstractmethod
+    def loglik(self, theta: Array) -> Array:
+        """The log-likelihood: a pure JAX function of the parameter vector."""
+
+    @abc.abstractmethod
+    def derivatives(self, theta: np.ndarray, second: bool) -> tuple[float, np.ndarray, Any]:
+        """The log-likelihood, its gradient, and its Hessian if `second`."""
+
+    @abc.abstractmethod
+    def reported(self, theta: np.ndarray) -> np.ndarray:
+        """The `quantities` on the scales of their links; `theta`'s leading axes are a batch."""
+
+    @abc.abstractmethod
+    def other_starts(self, troubled: bool) -> Iterator[np.ndarray]:
+        """Further starting values worth trying; `troubled` if the best so far looks doubtful."""
+
+    @abc.abstractmethod
+    def description(self) -> str:
+        """The data, in a few words."""
+
+    def remarks(self) -> list[str]:
+        """What a reader of the summary should know about the data."""
+        return []
+
+    def name_of(self, parameter: Any) -> Any:
+        """The name of a parameter that may have been given in another way."""
+        return parameter
+
+    def vector(self, theta: Any) -> Array:
+        """`theta`, provided that it has one entry for each name."""
+        theta = real_array(theta, "theta")
+        if theta.shape != (len(self.names),):
+            raise InputError(
+                f"theta has shape {theta.shape}; give one number for each of the model's "
+                f"{len(self.names)} names, and use jax.vmap for a batch."
+            )
+        return theta
+
+    def point(self, x: np.ndarray, second: bool) -> Point:
+        """The likelihood in the optimiser's units, where the parameters are `x * scale`."""
+        value, gradient, hessian = self.derivatives(x * self.scale, second)
+        information = None
+        if second:
+            information = (
+                -(hessian + hessian.T) / (2 * self.unit) * self.scale * self.scale[:, None]
+            )
+        return Point(x, value / self.unit, gradient * self.scale / self.unit, information)
+
+    def search(self, progress: Progress | None = None) -> Optimum:
+        """The best maximum from the starting values, with vanished rates at exactly zero."""
+        if len(self.names) > MOST_PARAMETERS:
+            raise LimitError(
+                f"The model has {len(self.names)} parameters; at most {MOST_PARAMETERS} can be "
+                "fitted. Is a covariate that should be a number being read as text?"
+            )
+        report = progress and (lambda step, value: progress(step, value * self.unit))
+        best = maximise(self.point, self.start / self.scale, report)
+        for start in self.other_starts(self._troubled(best)):
+            other = maximise(self.point, start / self.scale, report)
+            margin = 1e4 * GAIN * (int(best.converged) - int(other.converged) + 0.5)
+            if other.point.finite and not other.point.value <= best.point.value + margin:
+                best = other
+        if not best.point.finite:
+            raise AccuracyError(
+                "The likelihood is zero or not finite at every starting value that was tried; "
+                "check the fixed parameters, or give start."
+            )
+        return self._snapped(best)
+
+    def _troubled(self, found: Optimum) -> bool:
+        """Whether the search failed, or sent some parameter off to infinity."""
+        if not found.converged:
+            return True
+        risen = found.point.x - self.start / self.scale > RUNAWAY
+        return bool((risen & (np.diag(np.asarray(found.point.information)) < 1.0)).any())
+
+    def _snapped(self, found: Optimum) -> Optimum:
+        point = found.point
+        silent = abs(np.diag(np.asarray(point.information))) < FLAT
+        vanished = np.zeros(len(point.x), dtype=bool)
+        for quantity in self.quantities:
+            if quantity.parameter is not None and quantity.link != "identity":
+                vanished[quantity.parameter] = quantity.kind != "hazard ratio"
+        vanished &= silent & (point.x - self.start / self.scale < -RUNAWAY)
+        if not vanished.any():
+            return found
+        zeroed = self.point(np.where(vanished, NEVER / self.scale, point.x), True)
+        kept = zeroed.finite and zeroed.value >= point.value - GAIN - 1e-14 * abs(point.value)
+        return found._replace(point=zeroed) if kept else found

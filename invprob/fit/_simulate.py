@@ -1,0 +1,172 @@
+"""Simulated panels: exact paths whose rates may change at each visit, seen only at the visits."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+
+from invprob._evolve.sampling import as_count
+from invprob._evolve.starts import as_law
+from invprob._model.arrays import as_key, batch_shape, real_array
+from invprob._model.errors import InputError, LimitError
+from invprob._model.generator import as_generator
+from invprob._model.labels import label, state_set
+from invprob.fit._families import FAMILIES
+from invprob.fit._visits import MOST_ROWS
+
+MOST_JUMPS_PER_SUBJECT = 100_000
+MOST_JUMPS = 200_000_000
+
+
+class Rows(NamedTuple):
+    """Simulated rows, in order. A `jump` lies in the interval that ends at `visit`."""
+
+    visit: np.ndarray
+    time: np.ndarray
+    state: np.ndarray
+    jump: np.ndarray
+
+
+def simulate(
+    Q: Any,
+    start: Any,
+    times: Any,
+    *,
+    seed: Any,
+    subjects: int | None = None,
+    exact_entry: Any = (),
+    exact_times: bool = False,
+) -> pd.DataFrame:
+    """Simulate a panel, with the columns "subject", "time" and "state".
+
+    Args:
+        Q: A generator, or a batch with one for each subject: the way to covariates.
+        start: The first state, or weights from which each subject's is drawn.
+        times: The rising times of the visits: one list, or a row for each subject.
+        seed: An integer or a JAX key.
+        subjects: Their number, unless `Q`, `start` or `times` shows it.
+        exact_entry: Absorbing states that get a row at the time of entry, the subject's last.
+        exact_times: Whether every change gets a row.
+    """
+    G, times = as_generator(Q), real_array(times, "times")
+    law, states = as_law(start, G.states, G.n)
+    if times.ndim == 0 or not (
+        times.size and np.isfinite(times).all() and (np.diff(times) > 0).all()
+    ):
+        raise InputError("times must be finite and rise along the last axis.")
+    count = () if subjects is None else (as_count(subjects, "subjects", 1),)
+    shape = batch_shape(
+        Q=G.batch, start=law.shape[:-1], times=times.shape[:-1], subjects=count
+    ) or (1,)
+    if len(shape) > 1 or np.any(G.loss):
+        raise InputError("Q must lose no mass, and a batch must have one axis: the subjects.")
+    if shape[0] * times.shape[-1] > MOST_ROWS:
+        raise LimitError(f"A simulated panel has at most {MOST_ROWS:,} visits.")
+    timed, rates = (
+        state_set(exact_entry, states, G.n, "exact_entry"),
+        np.asarray(G.rates.to_dense()),
+    )
+    for state in np.flatnonzero(timed & rates.reshape(-1, G.n, G.n).any((0, 2))):
+        raise InputError(f"exact_entry names {label(states, state)!r}, which is not absorbing.")
+    subject = np.repeat(np.arange(shape[0]), times.shape[-1])
+    rates, rng = np.broadcast_to(rates, (*shape, G.n, G.n)), _generator(seed)
+    rows = _walk(
+        lambda visit, state: rates[subject[visit], state],
+        np.broadcast_to(times, (*shape, times.shape[-1])).ravel(),
+        np.diff(subject, prepend=-1) != 0,
+        _draw(np.broadcast_to(law, (*shape, G.n)), rng),
+        timed,
+        np.full(len(subject), bool(exact_times)),
+        rng,
+    )
+    names = pd.Index(states or range(G.n), tupleize_cols=False)
+    return pd.DataFrame(
+        {"subject": subject[rows.visit], "time": rows.time, "state": names[rows.state]}
+    )
+
+
+def replicate(model: Any, theta: np.ndarray, seed: Any) -> pd.DataFrame:
+    """The model's table with new states, drawn at `theta`."""
+    visits, scheme, sighting, table = model.visits, model.scheme, model.sighting, model.table
+    rng, coefficients = _generator(seed), model.parameters.layout.coefficients(theta)
+    chances = model.parameters.layout.chances(coefficients.odds)
+    law = chances[-1] * np.ones((visits.first.sum(), 1))
+    if (sure := visits.sure[visits.first]).any():
+        law[sure] = model.hidden_states(theta)[0][visits.first][sure]
+
+    def rates(visit: np.ndarray, state: np.ndarray) -> np.ndarray:
+        each = np.exp(coefficients.rates @ model.design[:, visit - 1]).T
+        return (each * (scheme.sources == state[:, None])) @ scheme.edges.enter
+
+    rows = _walk(rates, visits.time, visits.first, _draw(law, rng), scheme.timed, visits.exact, rng)
+    rows = Rows(*(column[rows.jump | visits.real[rows.visit]] for column in rows))
+    source, names = rows.visit - rows.jump, table.columns
+    frame = table.data.iloc[visits.row[source]].reset_index(drop=True)
+    frame[names.time] = rows.time
+    if not isinstance(names.exact_times, bool | np.bool_ | None):
+        frame[names.exact_times] = visits.exact[rows.visit]
+    states = pd.Index(scheme.states, tupleize_cols=False)
+    told = table.present(*filter(None, [names.known]))[visits.row[source]] & (
+        names.known is not None
+    )
+    if sighting.family is None:
+        certain = table.flags(names.known, visits.row[source])
+        frame[names.state] = states[np.where(certain, rows.state, _draw(chances[rows.state], rng))]
+        return frame
+    location = (coefficients.location[rows.state] * model.outcome.T[source]).sum(-1)
+    values = FAMILIES[sighting.family].draw(rng, location, coefficients.spread[rows.state])
+    outcomes = values.astype(object)
+    for code, state in sighting.codes.items():
+        outcomes[rows.state == state] = code if state < scheme.n else None
+    frame[names.state] = pd.Series(outcomes).infer_objects()
+    if told.any():
+        frame[names.known] = pd.Series(states[rows.state]).where(told)
+    return frame
+
+
+def _walk(
+    rates: Any,
+    times: np.ndarray,
+    first: np.ndarray,
+    state: np.ndarray,
+    timed: np.ndarray,
+    exact: np.ndarray,
+    rng: np.random.Generator,
+) -> Rows:
+    """Each round takes every subject to its next jump or visit, whichever comes first.
+
+    `rates(visit, state)` gives the rates out of each state in the interval before each visit.
+    """
+    visit, last = np.flatnonzero(first), np.append(first[1:], True)
+    now, jump, found, jumps = times[visit], np.zeros(len(visit), dtype=bool), [], 0
+    for _ in range(MOST_JUMPS_PER_SUBJECT + int(np.diff(visit, append=len(times)).max())):
+        shown = ~jump | exact[visit] | timed[state]
+        found.append([column[shown] for column in (visit, now, state, jump)])
+        going = ~timed[state] & (jump | ~last[visit])
+        visit, now, state = (visit + ~jump)[going], now[going], state[going]
+        if not len(visit):
+            columns = [np.concatenate(parts) for parts in zip(*found, strict=True)]
+            order = np.argsort(columns[0], kind="stable")
+            return Rows(*(column[order] for column in columns))
+        out = rates(visit, state)
+        with np.errstate(divide="ignore", over="ignore"):
+            then = now + rng.exponential(size=len(visit)) / out.sum(-1)
+        jump, now = then < times[visit], np.minimum(then, times[visit])
+        state[jump] = _draw(out[jump], rng)
+        if (jumps := jumps + int(jump.sum())) > MOST_JUMPS:
+            break
+    raise LimitError(
+        f"The rates are so fast that there are over {MOST_JUMPS_PER_SUBJECT:,} jumps for a subject, "
+        f"or {MOST_JUMPS:,} in all; merge the states between which they run."
+    )
+
+
+def _draw(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A position in each row, in proportion to its weights."""
+    sums = weights.cumsum(-1)
+    return (sums <= rng.random((len(sums), 1)) * sums[:, -1:]).sum(-1)
+
+
+def _generator(seed: Any) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(seed))))

@@ -1,0 +1,91 @@
+"""Standard errors by the delta method, when the data are silent about some directions."""
+
+from collections.abc import Callable
+from numbers import Real
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from invprob._model.errors import InputError
+from invprob.fit._links import NEVER, unlinked
+from invprob.fit._model import RUNAWAY, Model
+from invprob.fit._optimise import FLAT, Point
+
+# theta (..., parameters) -> values (..., k) on the scale of their link.
+Function = Callable[[np.ndarray], np.ndarray]
+
+
+class Spread(NamedTuple):
+    """Values on the scale of their link.
+
+    Attributes:
+        se: NaN where the data do not bound the value.
+        runaway: -1 or 1 where the likelihood rises as the value falls or grows without end.
+    """
+
+    value: np.ndarray
+    se: np.ndarray
+    runaway: np.ndarray
+
+    def natural(self, links: Any, level: float) -> dict[str, np.ndarray]:
+        """Estimates, standard errors and Wald intervals."""
+        estimate, slope = unlinked(self.value, links)
+        reach = normal_quantile(level) * self.se
+        lower, upper = (unlinked(self.value + side * reach, links)[0] for side in (-1, 1))
+        with np.errstate(invalid="ignore"):
+            return {"estimate": estimate, "se": slope * self.se, "lower": lower, "upper": upper}
+
+
+class Uncertainty:
+    """The observed information at a maximum, split into informed and flat directions."""
+
+    def __init__(self, model: Model, point: Point) -> None:
+        self.x, self.scale, self.start = point.x, model.scale, model.start
+        values, axes = np.linalg.eigh(np.asarray(point.information))
+        informed = values > max(FLAT, 1e-13 * values.max(initial=0.0))
+        self._unit = model.unit
+        self._root = axes[:, informed] / np.sqrt(values[informed] * model.unit)
+        self._flat = axes[:, ~informed]
+        # A parameter that was set to zero has no further to go than any other runaway.
+        travel = np.clip(self.x - model.start / model.scale, -10 * RUNAWAY, 10 * RUNAWAY)
+        self._travel = travel @ self._flat
+
+    def of(self, function: Function, rough: Function | None = None) -> Spread:
+        """`function` at the estimate. `rough` is a cheaper stand-in, to be differentiated."""
+        value, slopes = differentiated(rough or function, self.x, self.scale)
+        value = value if rough is None else function(self.x * self.scale)
+        se, loose = np.linalg.norm(slopes @ self._root, axis=-1), slopes @ self._flat
+        looseness = np.linalg.norm(loose, axis=-1)
+        # Blind: the flat directions would dominate the error even at their greatest curvature.
+        blind = looseness > se * np.sqrt(FLAT * self._unit)
+        drift = loose @ self._travel / np.where(blind, looseness, np.inf)
+        runaway = np.sign(drift) * (abs(drift) > RUNAWAY)
+        if (ends := abs(value) == -NEVER).any():
+            pushed = ends & (abs((rough or function)(self.start)) != -NEVER)
+            blind, runaway = blind | pushed, np.where(pushed, np.sign(value), runaway)
+        return Spread(value, np.where(blind, np.nan, se), runaway)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """Of the parameter vector; NaN in the rows and columns of unbounded parameters."""
+        root = self._root * self.scale[:, None]
+        known = np.where(np.isnan(self.of(lambda theta: theta).se), np.nan, 1.0)
+        return root @ root.T * known * known[:, None]
+
+
+def differentiated(
+    function: Function, x: np.ndarray, scale: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`function(x * scale)` and its Jacobian in `x`, by central differences: nothing is compiled."""
+    step, count = 1e-5, len(x)
+    points = (x + step * np.vstack([np.zeros(count), np.eye(count), -np.eye(count)])) * scale
+    values = np.concatenate([function(points[k : k + 64]) for k in range(0, len(points), 64)])
+    return values[0], (values[1 : count + 1] - values[count + 1 :]).T / (2 * step)
+
+
+def normal_quantile(level: Any) -> float:
+    """The half-width, in standard errors, of an interval with this coverage."""
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise InputError(f"level is {level!r}; give a number between 0 and 1, such as 0.95.")
+    return NormalDist().inv_cdf(0.5 + float(level) / 2)
