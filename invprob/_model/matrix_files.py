@@ -1,24 +1,22 @@
-"""A square matrix from a labelled grid, a from-to list, a Matrix Market file or a NumPy file."""
+"""A square matrix from a labelled grid, a from-to list, or a file that a program wrote."""
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from invprob._model.arrays import real_array
-from invprob._model.errors import InputError, InvprobError, LimitError
+from invprob._model.array_files import SUFFIXES, read_array
+from invprob._model.errors import InputError
 from invprob._model.headers import find_header, first_full_row
 from invprob._model.labels import listing
 from invprob._model.numerals import readings
-from invprob._model.sheets import MAX_CELLS, Sheet, read_bytes, read_sheets
+from invprob._model.sheets import Sheet, read_sheets
 from invprob._model.tables import Table, as_label, table_below
 
 SOURCE = ("from", "source", "from state", "parent")
 TARGET = ("to", "target", "to state", "destination", "daughter")
 ENTRY = ("rate", "probability", "count", "weight", "value", "intensity", "prob", "p", "q", "n")
-MAX_STATES = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,8 @@ class MatrixFile:
 
 def read_matrix(path: str | Path) -> MatrixFile:
     """The matrix in a file; a workbook's first sheet that holds one."""
-    if str(path).lower().endswith((".mtx", ".mm", ".npz", ".npy")):
-        return _from_binary(path)
+    if str(path).lower().endswith(SUFFIXES):
+        return MatrixFile(*read_array(path))
     faults = []
     for sheet in read_sheets(path):
         try:
@@ -160,50 +158,3 @@ def _entries(table: Table, columns: Any, states: Any) -> tuple[np.ndarray, Any, 
         if i != k and (len(cell) > 1 or cell == "?"):
             raise table.error(i, f"an entry is {cell!r}; give a number (0 for no transition).")
     return values, states, rounding
-
-
-def _from_binary(path: str | Path) -> MatrixFile:
-    file = io.BytesIO(read_bytes(path))
-    market = str(path).lower().endswith((".mtx", ".mm"))
-    try:
-        values, states = _market(file) if market else _numpy(file)
-    except InvprobError as error:
-        raise type(error)(f"{path}: {error}") from None
-    except Exception as error:  # each format's reader has errors of its own
-        kind = "Matrix Market" if market else "NumPy"
-        raise InputError(f"{path} is no readable {kind} file: {error}") from None
-    if values.ndim != 2 or values.shape[0] != values.shape[1] or not values.shape[0]:
-        raise InputError(f"{path} holds an array of shape {values.shape}; give a square matrix.")
-    if values.shape[0] > MAX_STATES:
-        raise LimitError(f"{path} has {values.shape[0]:,} states; the limit is {MAX_STATES:,}.")
-    if isinstance(values, np.ndarray):
-        return MatrixFile(real_array(values, str(path)), states)
-    values.data = real_array(values.data, str(path))
-    return MatrixFile(values, states)
-
-
-def _market(file: io.BytesIO) -> tuple[Any, None]:
-    from scipy import io as scipy_io
-
-    entries = scipy_io.mminfo(io.BytesIO(file.getvalue()))[2]
-    if entries > 2 * MAX_CELLS:
-        raise LimitError(f"it has {entries:,} entries; the limit is {2 * MAX_CELLS:,}.")
-    return scipy_io.mmread(file, spmatrix=False), None
-
-
-def _numpy(file: io.BytesIO) -> tuple[Any, tuple[str, ...] | None]:
-    from scipy import sparse
-
-    archive = np.load(file, allow_pickle=False)
-    if isinstance(archive, np.ndarray):
-        return archive, None
-    names = set(archive.files) - {"states"}
-    states = tuple(map(str, archive["states"].tolist())) if "states" in archive else None
-    if {"format", "shape"} <= names:
-        matrix = sparse.load_npz(io.BytesIO(file.getvalue()))
-        if hasattr(matrix, "check_format"):
-            matrix.check_format()
-        return sparse.coo_array(matrix), states
-    if len(names) != 1 and "Q" not in names:
-        raise InputError(f"it holds {listing(sorted(names))}; save the matrix under the name Q.")
-    return archive["Q" if "Q" in names else names.pop()], states

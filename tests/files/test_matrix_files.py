@@ -77,5 +77,6 @@ def test_unsafe_or_absurd_binary_files_are_refused(tmp_path):
     for size in ("9999999999 9999999999 1", "2 2 99999999999"):
         with pytest.raises(LimitError):
             read(tmp_path, f"{banner}{size}\n1 2 1.0\n", "huge.mtx")
-    with pytest.raises(InputError, match="Matrix Market"):
-        read(tmp_path, f"{banner}2 2 1\n1 7 1.0\n", "outside.mtx")
+    for entry in ("1 7 1.0\n", "1 2 1,5\n", "1 2 1x", ""):
+        with pytest.raises(InputError, match="Matrix Market"):
+            read(tmp_path, f"{banner}2 2 1\n{entry}", "faulty.mtx")
