@@ -1,17 +1,23 @@
 """The action of expm(Q t): unvalidated, batched, traceable and differentiable in every mode."""
 
-from dataclasses import dataclass
+import math
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from invprob._evolve import dense
-from invprob._evolve.derivatives import Rule, Wanted, apply
-from invprob._model.arrays import Array
+from invprob._evolve import dense, routes, stiff
+from invprob._evolve.derivatives import Rule, apply
+from invprob._model.arrays import Array, is_traced, namespace
+from invprob._model.errors import LimitError
 from invprob._model.generator import Generator
+from invprob._model.layouts import Layout
 from invprob._model.schedule import Schedule
+
+# Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
+_SMALL_STATES = 64
 
 
 def propagator(
@@ -27,45 +33,166 @@ def propagator(
     return total
 
 
-def push(G: Generator | Schedule, p: Array, t: Array, start: Array = 0.0) -> Array:
-    """p @ expm(Q t), states last. A schedule runs from `start` to `start + t`."""
+def push(
+    G: Generator | Schedule,
+    p: Array,
+    t: Array,
+    start: Array = None,
+    *,
+    inverse: bool = False,
+    entrywise: bool = False,
+) -> Array:
+    """p @ expm(Q t), or p @ expm(-Q t), states last.
+
+    A schedule runs from `start` to `start + t`, or is undone over that stretch. By default the
+    stretch begins at 0, or for `inverse` stops at the schedule's end. `entrywise` asks a large
+    sparse generator for the accuracy of a dense one; `error_bound` tells if it is given.
+    """
     if isinstance(G, Generator):
-        return _act(G.rates.to_dense(), G.loss, p, t, False)
-    for piece, span in G.spans(start, t):
-        p = push(piece, p, span)
+        return _act(G, p, t, False, inverse, entrywise)
+    if start is not None:
+        pieces = G.spans(start, t)
+    else:
+        pieces = G.last(t) if inverse else G.spans(0.0, t)
+    for piece, span in pieces[:: -1 if inverse else 1]:
+        p = _act(piece, p, span, False, inverse, entrywise)
     return p
 
 
-def pull(G: Generator | Schedule, v: Array, t: Array, start: Array = 0.0) -> Array:
-    """expm(Q t) @ v, states last. A schedule runs from `start` to `start + t`."""
-    if isinstance(G, Generator):
-        return _act(G.rates.to_dense(), G.loss, v, t, True)
-    for piece, span in reversed(G.spans(start, t)):
-        v = pull(piece, v, span)
+def pull(
+    G: Generator | Schedule, v: Array, t: Array, start: Array = 0.0, *, entrywise: bool = False
+) -> Array:
+    """expm(Q t) @ v, states last; otherwise like `push`."""
+    for piece, span in [(G, t)] if isinstance(G, Generator) else G.spans(start, t)[::-1]:
+        v = _act(piece, v, span, True, False, entrywise)
     return v
 
 
-@partial(jax.jit, static_argnums=4)
-def _act(rates: Array, loss: Array, x: Array, t: Array, pulls: bool) -> Array:
-    matrix = _propagator(rates, loss, t, False)
+def error_bound(G: Generator | Schedule, t: Array, vectors: int = 1) -> Array:
+    """The absolute error of an `entrywise` action on `vectors` of size 1, beyond 1e-10 of itself."""
+    pieces = G.generators if isinstance(G, Schedule) else (G,)
+    bound: Array = 1e-280
+    for piece in pieces:
+        if not routes.squares(layout := piece.rates.layout()):
+            xp = namespace(piece.rates.values, piece.loss, t)
+            mean = piece.exit_rates.max() * xp.max(t)
+            bound += 1e-10 * routes.is_stiff(layout, mean, vectors, np.size(t), True)
+    return bound
+
+
+def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise: bool) -> Array:
+    n, values = G.n, G.rates.values
+    if n <= dense.TINY_STATES or (n <= _SMALL_STATES and np.size(t) <= 2 * math.prod(G.batch)):
+        return _by_propagator(G.rates.to_dense(), G.loss, x, t, pulls, inverse)
+    traced = is_traced(values, G.loss, x, t)
+    x, t = (a if isinstance(a, jax.Array) else np.asarray(a, float) for a in (x, t))
+    grouping = _Grouping(G.batch, x.shape[:-1], t.shape, inverse)
+    if grouping.is_empty:
+        return jnp.zeros((*grouping.batch, n))
+    if inverse:
+        return _grouped(routes.Inverse(), G.rates.layout(False), values, G.loss, x, t)
+    layout = G.rates.layout(*((False, True) if traced else (pulls,)))
+    entrywise = entrywise or routes.squares(layout)
+    if is_traced(values, G.loss, t):
+        return _grouped(routes.Action(pulls, entrywise, None), layout, values, G.loss, x, t)
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore", invalid="ignore"):
+        mean = float(G.exit_rates.max()) * float(namespace(t).nanmax(t))
+        is_stiff = bool(routes.is_stiff(layout, np.float64(mean), *grouping.sizes, entrywise))
+    if is_stiff and not traced and not routes.squares(layout):
+        return _on_host(G, layout, grouping, x, t, pulls, entrywise)
+    rule = routes.Action(pulls, entrywise, None if is_stiff and G.batch else is_stiff)
+    return _grouped(rule, layout, values, G.loss, x, t)
+
+
+class _Grouping:
+    """Batch axes sorted into those of the generators, of the vectors, and of times alone."""
+
+    def __init__(self, generators: Any, vectors: Any, times: Any, one_time_each: bool) -> None:
+        self.batch = np.broadcast_shapes(generators, vectors, times)
+        self.is_empty, rank = 0 in self.batch, len(self.batch)
+        generators, vectors = ((1,) * (rank - len(s)) + s for s in (generators, vectors))
+        kinds = [
+            0 if g > 1 else 1 if v > 1 or one_time_each else 2
+            for g, v in zip(generators, vectors, strict=True)
+        ]
+        self.order = sorted(range(rank), key=kinds.__getitem__)
+        self.shapes = [[self.batch[i] for i in self.order if kinds[i] == k] for k in range(3)]
+        self.sizes = math.prod(self.shapes[1]), math.prod(self.shapes[2])
+        self.depth = len(self.shapes[0])
+
+    def sort(self, array: Array, own: int) -> Array:
+        """`array` with its batch axes in order, before its `own` last axes."""
+        rank = len(self.batch)
+        array = array.reshape((1,) * (rank + own - array.ndim) + array.shape)
+        return array.transpose(*self.order, *range(rank, rank + own))
+
+    def inputs(self, values: Array, loss: Array, x: Array, t: Array) -> tuple[Array, ...]:
+        """The inputs of `routes.Action`, each behind `depth` batch axes."""
+        xp, depth, (outer, vectors, times) = namespace(x, t), self.depth, self.shapes
+        x, t = self.sort(x, 1), self.sort(t, 0)
+        x = xp.broadcast_to(x, (*x.shape[:depth], *vectors, *[1] * len(times), x.shape[-1]))
+        if math.prod(t.shape[depth : depth + len(vectors)]) > 1:
+            t = xp.broadcast_to(t, (*t.shape[:depth], *vectors, *times))
+        return (
+            values.reshape(*outer, *values.shape[loss.ndim - 1 :]),
+            loss.reshape(*outer, -1),
+            x.reshape(*x.shape[:depth], -1, x.shape[-1]),
+            t.reshape(*t.shape[:depth], -1, self.sizes[1]),
+        )
+
+    def restore(self, result: Array) -> Array:
+        result = result.reshape(*(self.batch[i] for i in self.order), result.shape[-1])
+        return result.transpose(*np.argsort(self.order), len(self.order))
+
+
+@partial(jax.jit, static_argnums=0)
+def _grouped(rule: Rule, layout: Layout, values: Array, loss: Array, x: Array, t: Array) -> Array:
+    grouping = _Grouping(loss.shape[:-1], x.shape[:-1], t.shape, isinstance(rule, routes.Inverse))
+    inputs = grouping.inputs(*(array.astype(float) for array in (values, loss, x, t)))
+    layout = jax.tree.map(lambda index: jnp.expand_dims(index, range(grouping.depth)), layout)
+    return grouping.restore(apply(rule, layout, inputs, grouping.depth))
+
+
+def _on_host(
+    G: Generator, layout: Layout, grouping: _Grouping, x: Array, t: Array, pulls: bool, fine: bool
+) -> Array:
+    """The stiff route of a plain call: no callback, and a refusal where a trace would give NaN."""
+    outer, results = tuple(grouping.shapes[0]), []
+    inputs = grouping.inputs(*map(np.asarray, (G.rates.values, G.loss, x, t)))
+    inputs = tuple(np.broadcast_to(a, (*outer, *a.shape[len(outer) :])) for a in inputs)
+    for index in np.ndindex(outer):
+        values, loss, x, t = (array[index] for array in inputs)
+        fastest = float((layout.row_sums(values) + loss).max())
+
+        def cost(t: np.ndarray, fastest: float = fastest) -> Array:
+            return routes.series_cost(
+                layout, np.float64(fastest * float(t.max())), *grouping.sizes, fine
+            )
+
+        result, horizon = stiff.attempt(
+            *stiff.Network.of(layout, values, loss), x, t, cost(t), pulls
+        )
+        if np.isnan(result.flat[0]) and np.isfinite(x).all() and np.isfinite(t).all():
+            t = np.minimum(t, horizon)
+            if cost(t) == np.inf:
+                raise LimitError(
+                    f"The largest rate times t is {fastest * float(t.max()):.3g}: too many steps for "
+                    f"{G.n:,} states, and no implicit method fits in memory and reaches the accuracy. "
+                    "Use a shorter time or fewer states, merge states that swap quickly, or use "
+                    "stationary for the long run."
+                )
+            rule = routes.Action(pulls, fine, False)
+            result = np.asarray(_grouped(rule, layout, values, loss, x[:, None], t))
+        results.append(result)
+    return jax.device_put(grouping.restore(np.stack(results) if outer else results[0]))
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _by_propagator(
+    rates: Array, loss: Array, x: Array, t: Array, pulls: bool, inverse: bool
+) -> Array:
+    matrix = _propagator(rates, loss, t, inverse)
     return jnp.einsum("...ij,...j->...i" if pulls else "...ij,...i->...j", matrix, x)
-
-
-@dataclass(frozen=True)
-class _Squaring(Rule):
-    inverse: bool
-
-    def shape(self, fixed: Any, inputs: Any) -> tuple[int, ...]:
-        return inputs[0].shape[-2:]
-
-    def value(self, fixed: Any, inputs: Any, differentiated: bool) -> Array:
-        return dense.power(*inputs, self.inverse, settle=not differentiated)
-
-    def pullback(self, fixed: Any, inputs: Any, cotangent: Array, wanted: Wanted) -> Any:
-        return dense.power_pullback(*inputs, cotangent, self.inverse)
-
-    def width(self, inputs: Any) -> int:
-        return 128 if inputs[0].shape[-1] <= dense.TINY_STATES else 1
 
 
 @partial(jax.jit, static_argnums=3)
@@ -74,4 +201,4 @@ def _propagator(rates: Array, loss: Array, t: Array, inverse: bool) -> Array:
     inputs = tuple(
         jnp.array(x, float, ndmin=depth + own) for x, own in ((rates, 2), (loss, 1), (t, 0))
     )
-    return apply(_Squaring(inverse), (), inputs, depth)
+    return apply(routes.Propagator(inverse), (), inputs, depth)

@@ -47,7 +47,12 @@ def exponential(rates: Array, loss: Array, t: Array, inverse: bool = False) -> A
 
 
 def power(rates: Array, loss: Array, t: Array, inverse: bool, settle: bool) -> Array:
-    """`exponential` with the batch last. `settle` stops at equilibrium, which spoils derivatives."""
+    """`exponential` with the batch last. To `settle` early at equilibrium spoils derivatives."""
+    return with_lost_mass(rates, loss, t, inverse, settle)[:-1, :-1]
+
+
+def with_lost_mass(rates: Array, loss: Array, t: Array, inverse: bool, settle: bool) -> Array:
+    """`power` with its last state for lost mass, ready for `square`."""
     xp = namespace(rates, loss, t)
     count = squarings(rates, loss, t, inverse)
     matrix = first_step(rates, loss, t, count, inverse)
@@ -60,9 +65,7 @@ def power(rates: Array, loss: Array, t: Array, inverse: bool, settle: bool) -> A
             count = xp.where(moving, count, 0.0)
         return done + 1, count, squared
 
-    return _while(xp, lambda state: (state[0] < state[1]).any(), step, (0, count, matrix))[2][
-        :-1, :-1
-    ]
+    return _while(xp, lambda state: (state[0] < state[1]).any(), step, (0, count, matrix))[2]
 
 
 def power_pullback(

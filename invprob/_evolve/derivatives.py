@@ -34,11 +34,17 @@ class Rule(abc.ABC):
         """The shape of the value. The arguments still have their batch axes in front."""
 
     @abc.abstractmethod
-    def value(self, fixed: Any, inputs: Any, differentiated: bool) -> Array:
-        """The value for one item. Shortcuts that spoil derivatives are for when there are none."""
+    def value(self, fixed: Any, inputs: Any) -> tuple[Array, Array]:
+        """One item's value, by any means, and one number as a note for its derivatives."""
 
     @abc.abstractmethod
-    def pullback(self, fixed: Any, inputs: Any, cotangent: Array, wanted: Wanted) -> Any:
+    def again(self, fixed: Any, inputs: Any, note: Array) -> Array:
+        """The same value in a way that JAX can differentiate forward."""
+
+    @abc.abstractmethod
+    def pullback(
+        self, fixed: Any, inputs: Any, note: Array, cotangent: Array, wanted: Wanted
+    ) -> Any:
         """A cotangent for each input of one item; those not `wanted` may be None."""
 
     def width(self, inputs: Any) -> int:
@@ -49,6 +55,8 @@ class Rule(abc.ABC):
 class _Operands(NamedTuple):
     fixed: Any
     inputs: tuple[Array, ...]
+    # None only for the value itself, which then comes with its note.
+    note: Array | None = None
     cotangent: Array | None = None
     # Each direction has an entry for each input, None where it is zero.
     directions: tuple[tuple[Array | None, ...], ...] = ()
@@ -70,9 +78,9 @@ def _batch(leaves: Any, depth: int) -> tuple[int, ...]:
 
 
 def _shapes(*leaves: Any, tree: Any, wanted: Wanted | None, rule: Rule, depth: int) -> list[Any]:
-    fixed, inputs, *_ = tree.unflatten(leaves)
+    fixed, inputs, note, *_ = tree.unflatten(leaves)
     if wanted is None:
-        shapes = [rule.shape(fixed, inputs)]
+        shapes = [rule.shape(fixed, inputs), *[()] * (note is None)]
     else:
         shapes = [x.shape[depth:] for x, want in zip(inputs, wanted, strict=True) if want]
     return [jax.core.ShapedArray((*_batch(leaves, depth), *s), np.float64) for s in shapes]
@@ -80,12 +88,14 @@ def _shapes(*leaves: Any, tree: Any, wanted: Wanted | None, rule: Rule, depth: i
 
 def _evaluate(*leaves: Array, tree: Any, wanted: Wanted | None, rule: Rule, depth: int) -> Any:
     def item(*leaves: Array) -> list[Array]:
-        fixed, inputs, cotangent, directions = tree.unflatten(leaves)
+        fixed, inputs, note, cotangent, directions = tree.unflatten(leaves)
+        if note is None:
+            return [jnp.asarray(part, float) for part in rule.value(fixed, inputs)]
 
         def base(inputs: Any) -> list[Array]:
             if wanted is None:
-                return [rule.value(fixed, inputs, bool(directions))]
-            parts = rule.pullback(fixed, inputs, cotangent, wanted)
+                return [rule.again(fixed, inputs, note)]
+            parts = rule.pullback(fixed, inputs, note, cotangent, wanted)
             return [part for part, want in zip(parts, wanted, strict=True) if want]
 
         function: Callable[[Any], Any] = base
@@ -155,6 +165,10 @@ def _jvp(
         None if type(t) is ad.Zero else jnp.broadcast_to(t, (*batch, *t.shape[depth:]))
         for t in tangents
     )
+    values, still = _bind(operands, wanted, rule, depth), []
+    if operands.note is None:
+        operands = operands._replace(note=values[1])
+        still = [ad.Zero(jax.typeof(values[1]))]
     directions, terms = operands.directions, []
     if jax.tree.leaves(moved.inputs):
         terms.append(operands._replace(directions=(*directions, moved.inputs)))
@@ -163,9 +177,10 @@ def _jvp(
     for k, direction in enumerate(moved.directions):
         if jax.tree.leaves(direction):
             terms.append(operands._replace(directions=(*_without(directions, k), direction)))
-    values = _bind(operands, wanted, rule, depth)
-    parts = [_bind(term, wanted, rule, depth) for term in terms] or [map(jnp.zeros_like, values)]
-    return values, [sum(rest, first) for first, *rest in zip(*parts, strict=True)]
+    if not terms:
+        return values, [ad.Zero(jax.typeof(value)) for value in values]
+    parts = [_bind(term, wanted, rule, depth) for term in terms]
+    return values, [sum(rest, first) for first, *rest in zip(*parts, strict=True)] + still
 
 
 def _transpose(
@@ -207,9 +222,9 @@ def _vmap(
         for leaf, axis in zip(leaves, axes, strict=True)
     ]
     batch = _batch(leaves, depth + 1)
-    fixed, inputs, *linear = tree.unflatten(leaves)
+    fixed, inputs, note, *linear = tree.unflatten(leaves)
     linear = jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[depth + 1 :])), linear)
-    results = _bind(_Operands(fixed, inputs, *linear), wanted, rule, depth + 1)
+    results = _bind(_Operands(fixed, inputs, note, *linear), wanted, rule, depth + 1)
     return results, [0] * len(results)
 
 

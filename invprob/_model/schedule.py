@@ -78,12 +78,11 @@ class Schedule(eqx.Module):
 
     def spans(self, start: Any, t: Any) -> list[tuple[Generator, Array]]:
         """`pieces(start, start + t)`, without losing a short `t` in the sum."""
-        xp = namespace(self.durations, start, t)
-        switches = self.durations.cumsum()[:-1]
-        # Ties go to the later piece, so a derivative at a switch is the one from the right.
-        ahead = [xp.where(switch > start, switch - start, 0.0) for switch in switches]
-        marks = [0.0, *(xp.where(mark <= t, mark, t) for mark in ahead), t]
-        return [(G, xp.asarray(marks[k + 1] - marks[k])) for k, G in enumerate(self.generators)]
+        return list(zip(self.generators, _shares(self.durations, start, t), strict=True))
+
+    def last(self, t: Any) -> list[tuple[Generator, Array]]:
+        """`pieces(end - t, end)`, without losing a short `t` in the difference."""
+        return list(zip(self.generators, _shares(self.durations[::-1], 0.0, t)[::-1], strict=True))
 
     def until(self, t: Any) -> "Schedule":
         """The same schedule, cut or stretched to end at time `t`."""
@@ -99,6 +98,19 @@ class Schedule(eqx.Module):
 def as_process(Q: Any) -> Generator | Schedule:
     """`Q` if it is a schedule, else `as_generator(Q)`."""
     return Q if isinstance(Q, Schedule) else as_generator(Q)
+
+
+def _shares(durations: Array, start: Array, t: Array) -> list[Array]:
+    """How much of the time `t` after `start` falls to each piece."""
+    xp = namespace(durations, start, t)
+    shares, begins, left = [], 0.0, t
+    for k in range(len(durations) - 1):
+        # Ties go to the later piece, so a derivative at a switch is the one from the right.
+        ahead = xp.where(start > begins, begins + durations[k] - start, durations[k])
+        ahead = xp.where(ahead >= 0, ahead, 0.0)
+        shares.append(xp.where(ahead <= left, ahead, left))
+        begins, left = begins + durations[k], left - shares[-1]
+    return [*shares, xp.asarray(left)]
 
 
 def _in_order(G: Generator, states: States) -> Generator:

@@ -1,13 +1,21 @@
 """Off-diagonal rates, dense or sparse, behind one small interface."""
 
 import abc
+import zlib
+from functools import lru_cache
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from invprob._model.arrays import Array, concrete, namespace
+from invprob._model.layouts import Diagonals, Edges, Full, Layout, Table, padded, scatter
+
+# Whole diagonals are stored, zeros and all, if they are this few and at least this full.
+_MOST_DIAGONALS = 40
+_LEAST_FILL = 0.3
 
 
 class Storage(eqx.Module):
@@ -49,6 +57,14 @@ class Storage(eqx.Module):
     def edges(self) -> tuple[np.ndarray, np.ndarray, Array]:
         """Sources, targets and rates (last axis) of every stored entry; rates may be zero."""
 
+    @abc.abstractmethod
+    def layout(self, *directions: bool) -> Layout:
+        """The structure, ready for products in the given `directions` (true for R @ v)."""
+
+    @abc.abstractmethod
+    def scale_rows(self, v: Array) -> "Storage":
+        """diag(v) @ R."""
+
     def to_scipy(self) -> Any:
         """One known R as a SciPy CSR array without stored zeros."""
         from scipy import sparse
@@ -88,22 +104,33 @@ class Dense(Storage):
         return self.values
 
     def edges(self) -> tuple[np.ndarray, np.ndarray, Array]:
-        sources, targets = np.nonzero(~np.eye(self.n, dtype=bool))
+        sources, targets = self.layout().ends()
         return sources, targets, self.values[..., sources, targets]
+
+    def layout(self, *directions: bool) -> Layout:
+        return Full(self.n)
+
+    def scale_rows(self, v: Array) -> "Dense":
+        return Dense(self.values * v[..., None])
 
 
 class Pattern:
     """Which entries a sparse matrix stores. It is static, and compares by content."""
 
-    def __init__(self, n: int, sources: np.ndarray, targets: np.ndarray) -> None:
-        self.n, self.sources, self.targets = n, sources, targets
-        self._key = (n, sources.tobytes(), targets.tobytes())
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._indices, self._structure = jax.tree.flatten(layout)
+        self._hash = hash((layout.n, *map(zlib.crc32, self._indices)))
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pattern) and self._key == other._key
+        return self is other or (
+            isinstance(other, Pattern)
+            and (self._hash, self._structure) == (other._hash, other._structure)
+            and all(map(np.array_equal, self._indices, other._indices))
+        )
 
 
 class Sparse(Storage):
@@ -114,7 +141,7 @@ class Sparse(Storage):
 
     @property
     def n(self) -> int:
-        return self.pattern.n
+        return self.pattern.layout.n
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -124,34 +151,91 @@ class Sparse(Storage):
         return Sparse(values, self.pattern)
 
     def row_sums(self) -> Array:
-        return _scatter(self.values, self.pattern.sources, self.n)
+        return self.pattern.layout.row_sums(self.values)
 
     def left(self, p: Array) -> Array:
-        return _scatter(p[..., self.pattern.sources] * self.values, self.pattern.targets, self.n)
+        return self._product(p, False)
 
     def right(self, v: Array) -> Array:
-        return _scatter(v[..., self.pattern.targets] * self.values, self.pattern.sources, self.n)
+        return self._product(v, True)
+
+    def _product(self, x: Array, pulls: bool) -> Array:
+        if namespace(self.values, x) is np:
+            origins, ends = self.pattern.layout.ends()[:: -1 if pulls else 1]
+            return scatter(x[..., origins] * self.values, ends, self.n)
+        layout = self.layout(pulls)
+        parts = layout.arrange(jnp.asarray(self.values, float), pulls)
+        zeros = jnp.zeros((*np.broadcast_shapes(self.batch, x.shape[:-1]), self.n))
+        x = padded(jnp.asarray(x, float), layout.halo, layout.halo)
+        return layout.multiply(parts, x, zeros, pulls)
 
     def to_dense(self) -> Array:
-        flat = _scatter(
-            self.values, self.pattern.sources * self.n + self.pattern.targets, self.n**2
-        )
-        return flat.reshape(*self.batch, self.n, self.n)
+        return self.pattern.layout.to_dense(self.values)
 
     def edges(self) -> tuple[np.ndarray, np.ndarray, Array]:
-        return self.pattern.sources, self.pattern.targets, self.values
+        sources, targets = self.pattern.layout.ends()
+        return sources.astype(np.intp, copy=False), targets.astype(np.intp, copy=False), self.values
+
+    def layout(self, *directions: bool) -> Layout:
+        layout = self.pattern.layout
+        if not isinstance(layout, Edges):
+            return layout
+        push, pull = (_table(self.pattern, d) if d in directions else None for d in (False, True))
+        return Edges(self.n, layout.sources, layout.targets, (push, pull))
+
+    def scale_rows(self, v: Array) -> "Sparse":
+        return self.with_values(self.values * v[..., self.pattern.layout.ends(namespace(v))[0]])
+
+
+@lru_cache(maxsize=8)
+def _table(pattern: Any, pulls: bool) -> Table:
+    return pattern.layout.table(pulls)
 
 
 def from_edges(n: int, sources: np.ndarray, targets: np.ndarray, rates: Array) -> Storage:
     """Sparse storage from off-diagonal edges; `rates` may be traced, and repeats add up."""
-    codes, slot = np.unique(np.asarray(sources, np.int64) * n + targets, return_inverse=True)
-    return Sparse(_scatter(rates, slot, len(codes)), Pattern(n, codes // n, codes % n))
+    sources, targets = np.asarray(sources, np.intp), np.asarray(targets, np.intp)
+    every = len(sources) // 1000 + 1
+    if len(np.unique(targets[::every] - sources[::every])) <= _MOST_DIAGONALS:
+        shifts = targets - sources + n
+        offsets = np.flatnonzero(np.bincount(shifts)) - n
+        if _fills_diagonals(n, offsets, len(sources)):
+            lengths = n - abs(offsets)
+            starts = np.zeros(2 * n, np.intp)
+            starts[offsets + n] = lengths.cumsum() - lengths
+            slots = starts[shifts]
+            slots += np.minimum(sources, targets, out=shifts)
+            layout = Diagonals(n, tuple(offsets.tolist()))
+            return Sparse(scatter(rates, slots, int(lengths.sum())), Pattern(layout))
+    codes = sources * n + targets
+    if (codes[1:] > codes[:-1]).all():
+        rates = rates * 1.0
+    else:
+        codes, slots = np.unique(codes, return_inverse=True)
+        rates, (sources, targets) = scatter(rates, slots, len(codes)), np.divmod(codes, n)
+    index = np.int32 if max(n, len(codes)) < 2**31 - 1 else np.int64
+    return Sparse(rates, Pattern(Edges(n, sources.astype(index), targets.astype(index))))
 
 
-def _scatter(values: Array, index: np.ndarray, size: int) -> Array:
-    shape = (*values.shape[:-1], size)
-    if namespace(values) is jnp:
-        return jnp.zeros(shape).at[..., index].add(values)
-    total = np.zeros(shape)
-    np.add.at(total, (..., index), values)
-    return total
+def from_scipy(matrix: Any) -> tuple[Storage, np.ndarray]:
+    """The off-diagonal part and the diagonal of a square, real SciPy sparse matrix."""
+    n = matrix.shape[0]
+    matrix = (matrix if matrix.format == "csc" else matrix.tocsr()).astype(float, copy=False)
+    diagonal = matrix.diagonal()
+    # A lattice shows all its diagonals in a few rows; counting what they hold makes sure.
+    lines = np.append(np.random.default_rng(0).integers(n, size=min(n, 500)), [0, n - 1])
+    sample = (matrix.T if matrix.format == "csc" else matrix)[lines].tocoo()
+    offsets = np.setdiff1d(sample.col - lines[sample.row], [0])
+    offsets = -offsets[::-1] if matrix.format == "csc" else offsets
+    count = np.count_nonzero(matrix.data) - np.count_nonzero(diagonal)
+    if _fills_diagonals(n, offsets, count):
+        values = np.concatenate([diagonal[:0], *map(matrix.diagonal, offsets)])
+        if np.count_nonzero(values) == count:
+            return Sparse(values, Pattern(Diagonals(n, tuple(offsets.tolist())))), diagonal
+    entries = matrix.tocsr().tocoo(copy=False)
+    off = entries.row != entries.col
+    return from_edges(n, entries.row[off], entries.col[off], entries.data[off]), diagonal
+
+
+def _fills_diagonals(n: int, offsets: np.ndarray, count: int) -> bool:
+    return len(offsets) <= _MOST_DIAGONALS and count >= _LEAST_FILL * (n - abs(offsets)).sum()

@@ -1,0 +1,246 @@
+"""Where a matrix's stored numbers stand, and the fastest product that their structure allows.
+
+A layout is a pytree, so that compiled code takes its indices as arguments and not as constants.
+A product has two parts: `arrange` puts the numbers in order once, and `multiply` is repeated.
+`pulls` chooses R @ x over x @ R.
+"""
+
+import abc
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._model.arrays import Array, namespace
+
+
+class Layout(eqx.Module):
+    """The structure of an n by n matrix without a diagonal."""
+
+    n: int = eqx.field(static=True)
+    # Whether what `arrange` gives serves only the direction that it was made for.
+    one_way: ClassVar[bool] = False
+
+    @property
+    def halo(self) -> int:
+        """How many zeros `multiply` needs at each end of its vector."""
+        return 0
+
+    @property
+    @abc.abstractmethod
+    def cost(self) -> float:
+        """Roughly the nanoseconds that one product takes on a CPU."""
+
+    @abc.abstractmethod
+    def ends(self, xp: Any = np) -> tuple[Array, Array]:
+        """The source and the target of each stored number, made by `xp` if they are not kept."""
+
+    @abc.abstractmethod
+    def row_sums(self, values: Array) -> Array:
+        """R @ 1."""
+
+    @abc.abstractmethod
+    def arrange(self, values: Array, pulls: bool) -> Any:
+        """The numbers as `multiply` reads them."""
+
+    @abc.abstractmethod
+    def multiply(self, parts: Any, x: Array, total: Array, pulls: bool) -> Array:
+        """`total` plus the product with `x`, which has its halo."""
+
+    def to_dense(self, values: Array) -> Array:
+        """R as an array."""
+        sources, targets = self.ends(namespace(values))
+        flat = scatter(values, sources.astype(np.int64) * self.n + targets, self.n**2)
+        return flat.reshape(*values.shape[:-1], self.n, self.n)
+
+
+class Full(Layout):
+    """Every entry, as a square array."""
+
+    @property
+    def cost(self) -> float:
+        return 0.1 * self.n**2
+
+    def ends(self, xp: Any = np) -> tuple[Array, Array]:
+        sources, targets = np.nonzero(~np.eye(self.n, dtype=bool))
+        return sources, targets
+
+    def row_sums(self, values: Array) -> Array:
+        return values.sum(-1)
+
+    def arrange(self, values: Array, pulls: bool) -> Any:
+        return values
+
+    def multiply(self, parts: Any, x: Array, total: Array, pulls: bool) -> Array:
+        return total + jnp.einsum("ij,...j->...i" if pulls else "ij,...i->...j", parts, x)
+
+    def to_dense(self, values: Array) -> Array:
+        return values
+
+
+class Diagonals(Layout):
+    """Whole diagonals, end to end. A lattice needs no indices, and its product only shifts."""
+
+    offsets: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def halo(self) -> int:
+        return max((abs(offset) for offset in self.offsets if self._long(offset)), default=0)
+
+    @property
+    def cost(self) -> float:
+        return 0.1 * self.n * (1 + sum(map(self._long, self.offsets)))
+
+    def _long(self, offset: int) -> bool:
+        return 2 * abs(offset) <= self.n
+
+    def _span(self, offset: int) -> slice:
+        """The states that have a neighbour at `offset`."""
+        return slice(max(0, -offset), self.n - max(0, offset))
+
+    def _split(self, values: Array) -> list[tuple[int, Array]]:
+        lengths = [self.n - abs(offset) for offset in self.offsets]
+        parts = namespace(values).split(values, np.cumsum(lengths)[:-1], axis=-1)
+        return list(zip(self.offsets, parts, strict=False))
+
+    def ends(self, xp: Any = np) -> tuple[Array, Array]:
+        states = xp.arange(self.n)
+        sources = [states[self._span(offset)] for offset in self.offsets]
+        targets = [states[self._span(-offset)] for offset in self.offsets]
+        return xp.concatenate([states[:0], *sources]), xp.concatenate([states[:0], *targets])
+
+    def row_sums(self, values: Array) -> Array:
+        xp = namespace(values)
+        total = xp.zeros((*values.shape[:-1], self.n))
+        for offset, part in self._split(values):
+            if xp is np:
+                total[..., self._span(offset)] += part
+            else:
+                total += padded(part, max(0, -offset), max(0, offset))
+        return total
+
+    def arrange(self, values: Array, pulls: bool) -> Any:
+        return [
+            padded(part, abs(offset), abs(offset)) if self._long(offset) else part
+            for offset, part in self._split(values)
+        ]
+
+    def multiply(self, parts: Any, x: Array, total: Array, pulls: bool) -> Array:
+        shifts = [offset if pulls else -offset for offset in self.offsets]
+        for shift, part in zip(shifts, parts, strict=True):
+            if self._long(shift):
+                rates = part[..., max(0, shift) : max(0, shift) + self.n]
+                total += rates * x[..., self.halo + shift : self.halo + shift + self.n]
+        # The short corners of a periodic lattice would need a halo as long as the vector.
+        inner = x[..., self.halo : self.halo + self.n]
+        for shift, part in zip(shifts, parts, strict=True):
+            if not self._long(shift):
+                here = self._span(shift)
+                corner = total[..., here] + part * inner[..., self._span(-shift)]
+                total = jax.lax.dynamic_update_slice_in_dim(total, corner, here.start, -1)
+        return total
+
+
+class Table(NamedTuple):
+    """Each state's first few edges, and the rest in short runs that `owners` add up.
+
+    Rows of equal length need only gathers, which XLA does several times faster than scatters.
+    `edges` and `neighbours` each hold the first few and the rest, with states last.
+    """
+
+    edges: tuple[Array, Array]
+    neighbours: tuple[Array, Array]
+    owners: Array
+
+
+class Edges(Layout):
+    """Any list of edges, sorted by source. Products need the table for their direction."""
+
+    sources: Array
+    targets: Array
+    tables: tuple[Table | None, Table | None] = (None, None)
+    one_way: ClassVar[bool] = True
+
+    @property
+    def cost(self) -> float:
+        return 0.6 * self.sources.shape[-1] + 0.5 * self.n
+
+    def ends(self, xp: Any = np) -> tuple[Array, Array]:
+        return self.sources, self.targets
+
+    def row_sums(self, values: Array) -> Array:
+        return scatter(values, self.sources, self.n)
+
+    def arrange(self, values: Array, pulls: bool) -> Any:
+        table: Any = self.tables[pulls]
+        values = padded(values, 0, 1)
+        return [[_gather(values, row) for row in edges] for edges in table.edges]
+
+    def multiply(self, parts: Any, x: Array, total: Array, pulls: bool) -> Array:
+        table: Any = self.tables[pulls]
+        first, rest = (
+            sum(part * _gather(x, row) for part, row in zip(rows, neighbours, strict=True))
+            for rows, neighbours in zip(parts, table.neighbours, strict=True)
+        )
+        if not len(table.owners):
+            return total + first
+        return (total + first).at[..., table.owners].add(rest, indices_are_sorted=True, **_INSIDE)
+
+    def table(self, pulls: bool) -> Table:
+        """The table for one direction, from known indices."""
+        from scipy import sparse
+
+        count = len(self.sources)
+        ends = (self.sources, self.targets) if pulls else (self.targets, self.sources)
+        rows = sparse.csr_array((np.arange(count, dtype=ends[0].dtype), ends), (self.n, self.n))
+        lengths = np.diff(rows.indptr)
+        run = 4 if count < 24 * self.n else 16
+        states, length = np.bincount(lengths), np.arange(lengths.max() + 1)
+        # A run costs about three more gathers, for its scatter.
+        width = min(
+            range(1, 17),
+            key=lambda w: w * self.n + (run + 3) * states @ -(-np.maximum(length - w, 0) // run),
+        )
+        runs = -(-np.maximum(lengths - width, 0) // run)
+        owners = np.repeat(np.arange(self.n, dtype=ends[0].dtype), runs)
+        skipped = width + run * (np.arange(len(owners)) - np.repeat(runs.cumsum() - runs, runs))
+        places = [
+            np.where(place < stop, place, count)
+            for place, stop in (
+                (rows.indptr[:-1] + np.arange(width)[:, None], rows.indptr[1:]),
+                (rows.indptr[owners] + skipped + np.arange(run)[:, None], rows.indptr[owners + 1]),
+            )
+        ]
+        # Padding takes a rate of zero, from one past the last edge.
+        edges, neighbours = (
+            np.append(column, pad).astype(ends[0].dtype)
+            for column, pad in ((rows.data, count), (rows.indices, 0))
+        )
+        first, rest = places
+        return Table((edges[first], edges[rest]), (neighbours[first], neighbours[rest]), owners)
+
+
+_INSIDE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def _gather(values: Array, index: Array) -> Array:
+    return values.at[..., index].get(**_INSIDE)
+
+
+def padded(x: Array, before: int, after: int) -> Array:
+    """`x` with zeros at the ends of its last axis."""
+    return jax.lax.pad(x, 0.0, [(0, 0, 0)] * (x.ndim - 1) + [(before, after, 0)])
+
+
+def scatter(values: Array, index: Array, size: int) -> Array:
+    """The sums of `values` (last axis) that share an `index`."""
+    batch = values.shape[:-1]
+    if namespace(values, index) is jnp:
+        return jnp.zeros((*batch, size)).at[..., index].add(values, **_INSIDE)
+    if batch:
+        index = (index + size * np.arange(math.prod(batch))[:, None]).ravel()
+    sums = np.bincount(index, values.ravel(), size * math.prod(batch))
+    return sums.astype(float, copy=False).reshape(*batch, size)
