@@ -20,6 +20,9 @@ from invprob._model.arrays import Array
 from invprob._model.generator import assemble
 from invprob._model.storage import Dense
 
+# Up to this many cases, one matrix product with all their tables beats looking each one's up.
+FEW_CASES = 6
+
 
 class Edges(NamedTuple):
     """One row for each transition, holding a 1 at its source, and at its target."""
@@ -84,8 +87,9 @@ def matrices(rates: Array, edges: Edges, *, case: Array, t: Array, plan: Plan) -
     powers, lam = _powers(each_start, edges, np.repeat(np.eye(n), cases, axis=1), plan.terms)
     weights = _poisson(jnp.maximum(_of_case(lam, case) * t, 1e-100), plan.terms)
     table = powers.reshape(plan.terms, n, n, cases).transpose(3, 0, 2, 1)
-    if cases == 1:
-        return jnp.tensordot(weights, table[0], 1)
+    if cases <= FEW_CASES:
+        own = (case[:, None] == np.arange(cases)) | (cases == 1)
+        return jnp.tensordot(own[:, :, None] * weights[:, None], table, 2)
     return (weights[:, :, None, None] * table[case]).sum(1)
 
 

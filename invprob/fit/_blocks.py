@@ -16,7 +16,8 @@ from invprob.fit._visits import Visits
 
 # A block's working arrays should stay in the processor's cache.
 PAIRS_PER_BLOCK = 4096
-MATRIX_ENTRIES_PER_BLOCK = 2**16
+VECTOR_ENTRIES_PER_BLOCK = 1600
+MATRIX_ENTRIES_PER_BLOCK = 2**13
 
 
 class Pairs(NamedTuple):
@@ -90,8 +91,9 @@ def pair_blocks(visits: Visits, design: np.ndarray, scheme: Scheme) -> list[Pair
     kind, example = groups(case, 2 * end + exact, gap)
     weight = np.bincount(kind, visits.weight[after])
     order = np.argsort(case[example], kind="stable")
-    parts = np.array_split(order, -(-len(order) // PAIRS_PER_BLOCK))
-    rows = min(_roomy(len(order)), PAIRS_PER_BLOCK)
+    rows_that_fit = VECTOR_ENTRIES_PER_BLOCK * len(order) // (scheme.n * len(case_example))
+    rows = min(_roomy(len(order)), _roomy(rows_that_fit, 128), PAIRS_PER_BLOCK)
+    parts = np.array_split(order, -(-len(order) // rows))
     cases = max(_roomy(np.ptp(case[example[part]]) + 1, scheme.n) for part in parts)
     blocks = []
     for part in parts:

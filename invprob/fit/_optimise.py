@@ -16,6 +16,8 @@ FLAT = 1e-4
 LONGEST_STEP = 3.0
 MOST_STEPS = 1000
 STEPS_BETWEEN_HESSIANS = 12
+# With less than this to gain, one exact Hessian serves for the rest of the way.
+NEAR = 2.0
 
 
 class Point(NamedTuple):
@@ -42,80 +44,88 @@ class Optimum(NamedTuple):
 
     point: Point
     converged: bool
-    steps: int
+
+
+class _Bowl:
+    """The likelihood near a point, as a quadratic along the axes of a curvature."""
+
+    def __init__(self, point: Point, curvature: np.ndarray) -> None:
+        self.values, self.axes = np.linalg.eigh(curvature)
+        self.slopes = point.gradient @ self.axes
+        # Taking sizes turns a step toward a saddle into one away from it.
+        self.sizes = np.maximum(abs(self.values), max(GAIN, 1e-15 * abs(self.values).max()))
+        self.noise = 1e-14 * abs(point.value)
+        self.gain = (self.slopes**2 / self.sizes).sum() / 2
+        self.settled = self.gain < GAIN + self.noise
+
+    @property
+    def unclear(self) -> bool:
+        """Whether an axis may be a bent ridge, whose false curvature is as large as the gradient."""
+        return bool(((self.sizes > FLAT) & (self.sizes < 30 * abs(self.slopes).max())).any())
+
+    def step(self, radius: float) -> tuple[np.ndarray, float]:
+        """The Newton step, damped until no parameter moves by more than `radius`, and its gain."""
+        sizes = self.sizes
+        while (longest := abs(self.axes @ (moves := self.slopes / sizes)).max()) > radius:
+            # Newton's method on 1 / length, which is nearly linear in the damping.
+            shares = (moves / np.linalg.norm(moves)) ** 2
+            sizes = sizes + (longest / (0.9 * radius) - 1) / (shares / sizes).sum()
+        return self.axes @ moves, moves @ (self.slopes - self.sizes * moves / 2)
+
+    def finished(self, point: Point) -> Point:
+        """The point after a last Newton step, which is too small to need checking."""
+        moves = np.where(self.values > 1e3 * FLAT, self.slopes / self.sizes, 0.0)
+        gain = moves @ self.slopes / 2
+        return point._replace(x=point.x + self.axes @ moves, value=point.value + gain)
 
 
 def maximise(evaluate: Evaluate, x: np.ndarray, progress: Progress | None = None) -> Optimum:
     """The local maximum that is reached from `x`."""
     here = evaluate(x, True)
     if not here.finite or not len(x):
-        return Optimum(here, here.finite, 0)
-    curvature, radius, age, polished, converged = _exact(here), 1.0, 0, 0, False
+        return Optimum(here, here.finite)
+    curvature, radius, age, polishes, far = _exact(here), 1.0, 0, 4, True
     for steps in range(MOST_STEPS):
         if progress is not None:
             progress(steps, here.value)
-        values, axes = np.linalg.eigh(curvature)
-        slopes = here.gradient @ axes
-        # Taking sizes turns a step toward a saddle into one away from it.
-        sizes = np.maximum(abs(values), max(GAIN, 1e-15 * abs(values).max()))
-        noise = 1e-14 * abs(here.value)
-        settled = (slopes**2 / sizes).sum() / 2 < GAIN + noise
-        stuck = radius < 1e-9
-        if here.information is None and (settled or stuck or age >= STEPS_BETWEEN_HESSIANS):
-            here = evaluate(here.x, True)
-            if not here.finite:
+        bowl, stuck = _Bowl(here, curvature), radius < 1e-9
+        stale = age >= STEPS_BETWEEN_HESSIANS or (far and bowl.gain < NEAR)
+        if here.information is None and (bowl.settled or stuck or stale):
+            if not (here := evaluate(here.x, True)).finite:
                 break
-            curvature, age, radius = _exact(here), 0, max(radius, 0.1)
+            curvature, age, radius, far = (
+                _exact(here),
+                0,
+                max(radius, 0.1),
+                far and bowl.gain >= NEAR,
+            )
             continue
         if stuck:
             break
-        if settled:
-            # A curved ridge has a false curvature of the size of the gradient: polish it away.
-            unclear = ((sizes > FLAT) & (sizes < 30 * abs(slopes).max())).any() and polished < 4
-            if not unclear:
-                better = _off_saddle(evaluate, here, axes[:, values < -10 * GAIN], GAIN + noise)
-                if better is None:
-                    converged = bool(values[0] > -max(FLAT, 1e-12 * values[-1]))
-                    # The last Newton step is too small to need checking, and doubles the digits.
-                    last = np.where(values > 1e3 * FLAT, slopes / sizes, 0.0)
-                    here = here._replace(
-                        x=here.x + axes @ last, value=here.value + last @ slopes / 2
-                    )
-                    break
-                here, curvature, radius = better, _exact(better), 1.0
-                continue
-            polished += 1
-        moves = _damped(slopes, sizes, axes, radius)
-        step, promised = axes @ moves, moves @ (slopes - sizes * moves / 2)
-        trial = evaluate(here.x + step, False)
-        kept = (trial.value - here.value + noise) / (promised + noise) if trial.finite else -1.0
-        if kept < 0.25:
-            radius = abs(step).max() / 3
+        if bowl.settled and not (bowl.unclear and polishes):
+            better = _off_saddle(evaluate, here, bowl)
+            if better is None:
+                curved_up = bowl.values[0] < -max(FLAT, 1e-12 * bowl.values[-1])
+                return Optimum(bowl.finished(here), not curved_up)
+            here, curvature, radius = better, _exact(better), 1.0
+            continue
+        polishes -= bowl.settled
+        step, promised = bowl.step(radius)
+        trial, length, age = evaluate(here.x + step, False), abs(step).max(), age + 1
+        kept = (trial.value - here.value + bowl.noise) / (promised + bowl.noise)
+        if not (trial.finite and kept > 0.25):
+            radius = length / 3
         elif kept > 0.7:
-            radius = min(max(radius, 2 * abs(step).max()), LONGEST_STEP)
-        if kept > 0:
-            change = here.gradient - trial.gradient
-            here, curvature = trial, _updated((axes * sizes) @ axes.T, step, change)
-        age += 1
-    return Optimum(
-        here if here.information is not None else evaluate(here.x, True), converged, steps
-    )
+            radius = min(max(radius, 2 * length), LONGEST_STEP)
+        if trial.finite and kept > 0:
+            positive = (bowl.axes * bowl.sizes) @ bowl.axes.T
+            here, curvature = trial, _updated(positive, step, here.gradient - trial.gradient)
+    return Optimum(here if here.information is not None else evaluate(here.x, True), False)
 
 
 def _exact(point: Point) -> np.ndarray:
     assert point.information is not None
     return point.information
-
-
-def _damped(slopes: np.ndarray, sizes: np.ndarray, axes: np.ndarray, radius: float) -> np.ndarray:
-    """The Newton step along `axes`, damped until no parameter moves by more than `radius`."""
-    damping = 0.0
-    while abs(axes @ (moves := slopes / (sizes + damping))).max() > radius:
-        length = np.linalg.norm(moves)
-        # Newton's method on 1 / length, which is nearly linear in the damping.
-        excess = abs(axes @ moves).max() / (0.9 * radius) - 1
-        damping += excess / ((moves / length) ** 2 / (sizes + damping)).sum()
-    return moves
 
 
 def _updated(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
@@ -130,11 +140,11 @@ def _updated(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.
     return curvature + np.outer(change, change / seen) - np.outer(expected, expected / along)
 
 
-def _off_saddle(evaluate: Evaluate, here: Point, axes: np.ndarray, least: float) -> Point | None:
+def _off_saddle(evaluate: Evaluate, here: Point, bowl: _Bowl) -> Point | None:
     """A higher point along the axes on which the likelihood curves upward, if there is one."""
-    for axis in axes.T[:3]:
+    for axis in bowl.axes.T[bowl.values < -10 * GAIN][:3]:
         for length in (3.0, -3.0, 0.3, -0.3):
-            if evaluate(here.x + length * axis, False).value > here.value + least:
+            if evaluate(here.x + length * axis, False).value > here.value + GAIN + bowl.noise:
                 better = evaluate(here.x + length * axis, True)
                 if better.finite:
                     return better
