@@ -30,6 +30,11 @@ _HOMES = {
     "smooth": "_inverse.smoothing",
     "most_likely_path": "_inverse.smoothing",
     "reversed_rates": "_inverse.reversal",
+    "age": "_inverse.age",
+    "Age": "_inverse.ages.result",
+    "backward": "_inverse.backward",
+    "recover": "_inverse.recover",
+    "Recovery": "_inverse.recover",
     # end of names
 }
 _FIELDS = ("chains", "decay", "fit", "kernels", "mixtures", "plots", "ranges")

@@ -1,34 +1,38 @@
 """Host code behind traced calls, run only for the rows that need it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._model.arrays import Array
+from invprob._model.arrays import Array, is_traced
+from invprob._model.errors import InvprobError
 
 
-def repair_rows(solve: Callable[..., Any], needed: Array, values: Any, *arguments: Any) -> Any:
+def solve_rows(solve: Callable[..., Any], needed: Array, values: Any, *arguments: Any) -> Any:
     """`values`, with `solve(*row of arguments)` in place of each row where `needed` is true.
 
-    Every leaf of `values` and `arguments` starts with the axes of `needed`. `solve` gets NumPy
-    leaves, must not call JAX, and returns a tree like one row of `values`. Nothing here is
-    differentiable. A callback turns off JAX's persistent cache, so plain calls should use
-    `solve_rows` instead.
+    Every leaf of `values` starts with the axes of `needed`, and every leaf of `arguments` with as
+    many axes, which broadcast. `solve` gets NumPy leaves, must not call JAX, and returns a tree
+    like one row of `values`. If it refuses, a plain call raises and a traced one keeps the row as
+    it was. Nothing here is differentiable.
     """
+    if not is_traced(needed, values, arguments):
+        return _each_row(solve, False, needed, values, *arguments)
 
     def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
         pending, values = state
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), values)
         solved = jax.pure_callback(
-            lambda *inputs: solve_rows(solve, *inputs),
+            partial(_each_row, solve, True),
             shapes,
             pending,
             values,
             *arguments,
-            vmap_method="broadcast_all",
+            vmap_method="expand_dims",
         )
         return jnp.zeros_like(pending), solved
 
@@ -36,11 +40,27 @@ def repair_rows(solve: Callable[..., Any], needed: Array, values: Any, *argument
     return jax.lax.while_loop(lambda state: state[0].any(), step, (needed, values))[1]
 
 
-def solve_rows(solve: Callable[..., Any], needed: Array, values: Any, *arguments: Any) -> Any:
-    """`repair_rows` for values that are known."""
-    values, arguments = jax.tree.map(np.array, values), jax.tree.map(np.asarray, arguments)
-    for index in map(tuple, np.argwhere(np.asarray(needed))):
-        row = solve(*jax.tree.map(lambda leaf, index=index: leaf[index], arguments))
+def _each_row(solve: Callable[..., Any], quiet: bool, needed: Array, *trees: Any) -> Any:
+    leaves, structure = jax.tree.flatten(trees[1:])
+    leaves, rank = [np.asarray(leaf) for leaf in leaves], np.ndim(needed)
+    batch = np.broadcast_shapes(np.shape(needed), *{leaf.shape[:rank] for leaf in leaves})
+
+    def spread(leaf: Array) -> np.ndarray:
+        return np.broadcast_to(leaf, batch + np.shape(leaf)[rank:]) if rank else np.asarray(leaf)
+
+    values, leaves = (
+        jax.tree.map(lambda leaf: spread(leaf).copy(), trees[0]),
+        [*map(spread, leaves)],
+    )
+    for index in map(tuple, np.argwhere(spread(needed))):
+        try:
+            row = solve(*structure.unflatten([leaf[index] for leaf in leaves]))
+        except InvprobError as error:
+            if quiet:
+                continue
+            if rank:
+                error.args = (f"Batch item {', '.join(map(str, index))}: {error}",)
+            raise
         for whole, part in zip(jax.tree.leaves(values), jax.tree.leaves(row), strict=True):
             whole[index] = part
     return values

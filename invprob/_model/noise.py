@@ -36,13 +36,26 @@ class Noise(eqx.Module):
 
     response: eqx.AbstractVar[Any]
 
-    @abc.abstractmethod
     def loglik(self, spectrum: Array, data: Array) -> Array:
         """The log-likelihood of `data` (channels last) given `spectrum`; a pure JAX function."""
+        return self._loglik(self.expected(spectrum), jnp.asarray(data, float))
+
+    def misfit(self, expected: Array, data: Array) -> Array:
+        """Chi-square or deviance of `data` about the `expected` signal."""
+        data = jnp.asarray(data, float)
+        perfect = jnp.nan_to_num(data) - getattr(self, "background", 0.0)
+        return 2 * (self._loglik(perfect, data) - self._loglik(expected, data))
 
     @abc.abstractmethod
-    def misfit(self, expected: Array, data: Array) -> Array:
-        """Chi-square or deviance of `data` about the `expected` signal (channels last), in JAX."""
+    def _loglik(self, expected: Array, data: Array) -> Array:
+        """The log-likelihood given the signal in each channel."""
+
+    @abc.abstractmethod
+    def linearised(self, expected: Array, data: Array, extra: Array) -> tuple[Array, Array, Array]:
+        """The gaps from the readings to an `expected` signal, their deviations, and which count.
+
+        `extra` is a further standard deviation in each channel; an infinite one does not count.
+        """
 
     @abc.abstractmethod
     def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
@@ -69,10 +82,22 @@ class Noise(eqx.Module):
             ),
         )
         fields, values = self._fitted_to(values, channels)
-        bound = copy.copy(self)
-        for field, value in {**fields, "response": response}.items():
-            object.__setattr__(bound, field, value)
-        return bound, values, channels
+        return self.replaced({**fields, "response": response}), values, channels
+
+    def replaced(self, fields: dict[str, Any]) -> Self:
+        """A copy with other values in these fields."""
+        result = copy.copy(self)
+        for field, value in fields.items():
+            object.__setattr__(result, field, value)
+        return result
+
+    def batches(self) -> dict[str, tuple[int, ...]]:
+        """The batch shape of each field that is in use, once bound."""
+        return {
+            name: value.shape[: -2 if name in ("cov", "response") else -1]
+            for name, value in vars(self).items()
+            if value is not None
+        }
 
 
 class Gaussian(Noise):
@@ -113,10 +138,7 @@ class Gaussian(Noise):
         self.response = _kept(response, "response")
 
     def readings(self, data: Array) -> tuple[Array, Array, Array]:
-        """The data with limits put in (0 if not measured), their variances, and which are limits.
-
-        The variances leave out `cov`. They are given as standard deviations, whose range is wider.
-        """
+        """The data with limits put in, their deviations apart from `cov`, and which are limits."""
         xp = namespace(data, self.sigma, self.relative, self.limit)
         measured = ~xp.isnan(data)
         values = xp.where(measured, data, 0.0)
@@ -143,15 +165,15 @@ class Gaussian(Noise):
         own = xp.where(measured, deviations**2, 1.0)
         return shared + xp.eye(data.shape[-1]) * own[..., None]
 
-    def misfit(self, expected: Array, data: Array) -> Array:
-        return self._terms(expected, data)[0]
+    def linearised(self, expected: Array, data: Array, extra: Array) -> tuple[Array, Array, Array]:
+        values, deviations, below = self.readings(data)
+        used = ~jnp.isnan(data) & ~(below & (expected < values)) & (extra < jnp.inf)
+        used &= (deviations > 0) | (extra > 0) | (self.cov is not None)
+        deviations = jnp.hypot(deviations, jnp.where(used, extra, 1.0))
+        return jnp.where(used, expected - values, 0.0), deviations, used
 
-    def loglik(self, spectrum: Array, data: Array) -> Array:
-        misfit, normaliser = self._terms(self.expected(spectrum), jnp.asarray(data, float))
-        return -0.5 * misfit - normaliser
-
-    def _terms(self, expected: Array, data: Array) -> tuple[Array, Array]:
-        values, deviations, below = self.readings(jnp.asarray(data))
+    def _loglik(self, expected: Array, data: Array) -> Array:
+        values, deviations, below = self.readings(data)
         used = ~jnp.isnan(data)
         gap = jnp.where(used & ~(below & (expected < values)), expected - values, 0.0)
         if self.cov is None:
@@ -164,7 +186,7 @@ class Gaussian(Noise):
             scales = factor.diagonal(0, -2, -1)
             scores = jnp.linalg.solve(factor, gap[..., None])[..., 0]
         normaliser = jnp.where(used & ~below, jnp.log(scales) + 0.5 * np.log(2 * np.pi), 0.0)
-        return (scores**2).sum(-1), normaliser.sum(-1)
+        return -(0.5 * scores**2 + normaliser).sum(-1)
 
     def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
         width = data.shape[-1]
@@ -206,18 +228,19 @@ class Poisson(Noise):
         self.background = _size(background, "background")
         self.response = _kept(response, "response")
 
-    def misfit(self, expected: Array, data: Array) -> Array:
-        used, positive = ~jnp.isnan(data), data > 0
-        mean, counts = expected + self.background, jnp.where(positive, data, 1.0)
-        surprise = counts * jnp.log(counts / jnp.where(positive, mean, 1.0)) - counts
-        return 2 * (jnp.where(used, mean, 0.0) + jnp.where(positive, surprise, 0.0)).sum(-1)
+    def linearised(self, expected: Array, data: Array, extra: Array) -> tuple[Array, Array, Array]:
+        mean = expected + self.background
+        used = ~jnp.isnan(data) & (mean > 1e-200)
+        counts = jnp.where(used, data, 0.0)
+        variance = jnp.where(used, mean, 1.0) * (1 + extra**2 / jnp.maximum(counts, 1.0))
+        return jnp.where(used, mean - counts, 0.0), jnp.sqrt(variance), used
 
-    def loglik(self, spectrum: Array, data: Array) -> Array:
-        data = jnp.asarray(data, float)
-        counts = jnp.where(data > 0, data, 1.0)
-        best = counts * jnp.log(counts) - counts - jax.scipy.special.gammaln(counts + 1)
-        misfit = self.misfit(self.expected(spectrum), data)
-        return jnp.where(data > 0, best, 0.0).sum(-1) - 0.5 * misfit
+    def _loglik(self, expected: Array, data: Array) -> Array:
+        mean = expected + self.background
+        used, positive = ~jnp.isnan(data), data > 0
+        counts = jnp.where(used, data, 0.0)
+        surprise = counts * jnp.log(jnp.where(positive, mean, 1.0))
+        return jnp.where(used, surprise - mean - jax.scipy.special.gammaln(counts + 1), 0.0).sum(-1)
 
     def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
         background = _per_channel(self.background, channels, data.shape[-1], "background", 0.0)

@@ -1,0 +1,136 @@
+"""The age of a computed spectrum, whose precision nobody stated.
+
+Tiny entries may be real (trace nuclides) or dust (another solver's tails), and only the first kind
+may decide the age. So the search runs at several precisions, and a coarser one wins only if its
+origin is over-determined: it explains more clear entries than it has unknowns.
+"""
+
+from collections.abc import Callable
+from math import inf
+
+import numpy as np
+
+from invprob._evolve.structure import reaches
+from invprob._inverse.ages.finding import (
+    Finding,
+    Status,
+    finding,
+    has_grid,
+    limiting_state,
+    redundancy,
+)
+from invprob._inverse.ages.noisy import noisy_age
+from invprob._inverse.ages.search import Estimate, Search
+from invprob._inverse.ladder import Past, pieces_of
+from invprob._inverse.readings import readings_of
+from invprob._model.generator import Generator
+from invprob._model.noise import Gaussian
+from invprob._model.schedule import Schedule
+from invprob._model.storage import Dense
+
+# Every entry is allowed `noise.FINEST` of itself. These are added: a share of the mass for dust,
+# and a share of both the entry and the mass for float32 or a loose ODE solver.
+DUST = 1e-11
+ROUGH = 1e-7
+_LEVEL = 0.999
+_CLEAR = 1e4
+# An entry below this share of the mass may stand beside one that underflowed.
+_UNDERFLOWING = 1e-250
+
+
+def exact_noise(n: int) -> Gaussian:
+    """The noise of a computed spectrum, bound to `n` states."""
+    return Gaussian(sigma=np.zeros(n))
+
+
+def default_error(p: np.ndarray) -> np.ndarray:
+    """The dust in each entry of a computed spectrum; negative entries show how deep it lies."""
+    return np.full(len(p), max(DUST * np.abs(p).sum(), -3 * p.min()))
+
+
+class _Attempt:
+    """The search at one precision, among the states that can have been occupied."""
+
+    def __init__(
+        self,
+        past: Past,
+        kept: np.ndarray,
+        p: np.ndarray,
+        extra: np.ndarray,
+        tick: Callable[[], None],
+        rounds: int = 60,
+    ) -> None:
+        self.kept, self.extra = kept, extra
+        self.search = Search(past, readings_of(p[kept], exact_noise(past.n), extra[kept]), tick)
+        low, high = self.search.bracket(_LEVEL)
+        assert low is not None
+        self.bounded = high is not None
+        self.held = Estimate(low, np.zeros(past.n))
+        if high is not None:
+            self.held = self.search.estimate(low, high, _LEVEL, rounds)[0]
+        self.spare, self.occupied = redundancy(self.search, self.held, _CLEAR)
+        self.spare += not self.bounded
+
+    @property
+    def sharp(self) -> bool:
+        """Whether the origin is so simple, or fits so well, that it must be the real one."""
+        return self.spare >= 1 and (self.occupied <= 2 or self.held.trial.mix.misfit < 1e-5)
+
+    def finding(self) -> Finding:
+        n, held = len(self.kept), self.held
+        # States that were left out carry no weight in the derivative.
+        extra = np.where(self.kept, self.extra, inf)
+        if not self.bounded:
+            return finding(Status.UNBOUNDED, inf, np.full(n, np.nan), extra)
+        origin = np.zeros(n)
+        origin[self.kept] = held.trial.origin(self.search.past.n)
+        state = np.flatnonzero(self.kept)[limiting_state(self.search, held)]
+        return finding(
+            Status.FINITE if held.tau else Status.ZERO, held.tau, origin, extra, state=state
+        )
+
+
+def exact_age(process: Generator | Schedule, p: np.ndarray, tick: Callable[[], None]) -> Finding:
+    """The age of one spectrum `p`, which may hold negative dust."""
+    size = p.max()
+    dust, p = default_error(p / size), np.maximum(p / size, 0.0)
+    found = _at_best_precision(process, p, dust, tick)
+    with np.errstate(over="ignore"):
+        return found._replace(origin=found.origin * size, extra=found.extra * size)
+
+
+def _at_best_precision(
+    process: Generator | Schedule, p: np.ndarray, dust: np.ndarray, tick: Callable[[], None]
+) -> Finding:
+    pieces = pieces_of(process)
+    links = sum(G.rates.to_dense() > 0 for G in pieces) > 0
+    live = reaches(Dense(1.0 * links.T), p > 0, np.ones(len(p), bool))
+    # An empty state that feeds dust may be dust itself, rounded to zero.
+    hidden = links[np.ix_(~live, live & (p < 1e3 * dust))].any()
+    kept = live | hidden
+    past = Past(process, kept)
+    gridded = has_grid(process)
+    dusty = _Attempt(past, kept, p, dust, tick, rounds=24 if gridded else 60)
+    if dusty.sharp:
+        return dusty.finding()
+    if gridded:
+        return noisy_age(process, p, exact_noise(len(p)), 0.95, tick, outliers=False)
+    if kept.sum() > 3:
+        rough = _Attempt(past, kept, p, ROUGH * (p + p.sum() / 10), tick, rounds=24)
+        if rough.spare >= 3 and rough.occupied <= min(2, dusty.occupied - 1):
+            return rough.finding()
+    if dusty.spare >= 1 or p[live].min() > _CLEAR * dust[0]:
+        return dusty.finding()
+    if (fed := _fed(process, p)) is not None:
+        return finding(Status.ZERO, 0.0, p, dust, state=fed)
+    past = Past(process, live) if hidden else past
+    return _Attempt(past, live, p, np.zeros(len(p)), tick).finding()
+
+
+def _fed(process: Generator | Schedule, p: np.ndarray) -> int | None:
+    """The empty state that occupied ones feed fastest today, if there is one."""
+    latest = pieces_of(process)[-1]
+    if isinstance(process, Schedule) and process.durations[-1] == 0:
+        return None
+    inflow = np.where(p == 0, latest.rates.left(np.where(p > _UNDERFLOWING, p, 0.0)), 0.0)
+    return int(inflow.argmax()) if inflow.any() else None

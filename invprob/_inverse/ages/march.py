@@ -1,0 +1,214 @@
+"""The fast route: march backward with Taylor polynomials until an entry turns negative.
+
+With λ the largest exit rate, U = I + Q/λ and s = λτ, the spectrum τ ago is e^s p expm(-U s). Its
+root is trusted only if errors of the default precision, grown by expm(|Q| τ), could hardly move it.
+
+States come first and the batch last, where small problems vectorise.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._inverse.ages.finding import Status
+from invprob._model.arrays import Array
+from invprob._model.noise import FINEST
+from invprob._model.storage import Dense, Storage
+
+# A step of this many jumps leaves out 1.5^21 / 21! = 1e-16 at this degree.
+_STEP, _DEGREE = 1.5, 20
+_ERROR_DEGREE = 6
+_DUST = 1e-12
+# How far, as a share of itself, errors may move a trusted root. Where several states empty at
+# once the slow route can do better, so less is allowed.
+_LONE_SHIFT, _TIED_SHIFT = 3e-5, 3e-7
+_NEWTON_STEPS = 24
+_UNROLLED_STATES = 24
+_CHUNK_ENTRIES = 16_384
+
+
+@jax.custom_batching.custom_vmap
+def march(rates: Storage, loss: Array, p: Array) -> tuple[Array, Array, Array, Array]:
+    """The age, origin, state and status of each spectrum. Arguments have equally many batch axes.
+
+    The status is UNDECIDED where the slow route must take over; the age is then the root that was
+    not trusted, or how far the march got.
+    """
+    batch = np.broadcast_shapes(rates.batch, p.shape[:-1])
+    rank, size, n = len(batch), int(np.prod(batch)), p.shape[-1]
+    shared = int(np.prod(rates.batch)) == 1
+    width = max(
+        1, _CHUNK_ENTRIES // (n if shared else rates.values.size // max(size, 1) + 8 * n) // 8 * 8
+    )
+    width = max(1, size if jax.default_backend() != "cpu" else min(size, width, 256))
+    chunks = -(-size // width)
+
+    def chunked(array: Array) -> Array:
+        own = array.shape[rank:]
+        rows = jnp.broadcast_to(array, batch + own).reshape(size, *own)
+        rows = jnp.pad(
+            rows,
+            [(0, chunks * width - size)] + [(0, 0)] * len(own),
+            mode="edge" if size else "constant",
+        )
+        return rows.reshape(chunks, width, *own)
+
+    def one(chunk: Any) -> tuple[Array, ...]:
+        values, losses = chunk[1:] or (
+            rates.values.reshape(rates.values.shape[rank:]),
+            loss.reshape(1, n),
+        )
+        storage = rates.with_values(values)
+        tau, origin, state, status = _lanes(storage, (storage.row_sums() + losses).T, chunk[0].T)
+        return tau, origin.T, state, status
+
+    parts = tuple(map(chunked, (p,) if shared else (p, rates.values, loss)))
+    found = (
+        jax.tree.map(lambda x: x[None], one([x[0] for x in parts]))
+        if chunks == 1
+        else jax.lax.map(one, parts)
+    )
+    return tuple(
+        x.reshape(chunks * width, *x.shape[2:])[:size].reshape(batch + x.shape[2:]) for x in found
+    )  # type: ignore[return-value]
+
+
+@march.def_vmap
+def _march_batch(size: int, batched: Any, *arguments: Any) -> Any:
+    rates, loss, p = jax.tree.map(lambda x, has: x if has else x[None], arguments, tuple(batched))
+    if rates.batch != loss.shape[:-1]:
+        rates, loss = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), (rates, loss)
+        )
+    return march(rates, loss, p), (True,) * 4
+
+
+def _inflow(storage: Storage, width: int) -> Callable[[Array], Array]:
+    """x -> x @ R for the columns of x."""
+    n = storage.n
+    if not isinstance(storage, Dense) or (n > _UNROLLED_STATES and storage.batch):
+        return lambda x: storage.left(x.T).T
+    if n > (_UNROLLED_STATES if storage.batch else 8):
+        return lambda x: storage.values.T @ x
+    R = jnp.moveaxis(storage.values.reshape(-1, n, n), 0, -1)
+    return lambda x: sum(R[i] * x[i] for i in range(n))
+
+
+def _lanes(storage: Storage, exits: Array, p: Array) -> tuple[Array, Array, Array, Array]:
+    inflow, live = _inflow(storage, p.shape[1]), p > 0
+    size = p.max(0)
+    p = p / size
+    fastest = jnp.where(live, exits, 0.0).max(0)
+    unit = 1 / jnp.where(fastest > 0, fastest, 1.0)
+    exits = jnp.where(live, exits * unit, 0.0)
+    feed = jnp.where(live, 0.0, inflow(p) * unit)
+    fed, still = feed.max(0), fastest == 0
+    valid = jnp.isfinite(p.sum(0) + exits.sum(0) + fed)
+
+    def jump(x: Array) -> Array:
+        return inflow(x) * unit + (1 - exits) * x
+
+    idle = ~valid | still | (fed > 0)
+    steps, terms, ended = _to_first_negative(jump, p, idle, 40 if len(p) < 256 else 400)
+    s, converged = _root(terms, steps, ended)
+    value, slope = (jnp.exp(s) * part for part in _polynomial(terms, s))
+    jumps = steps * _STEP + s
+
+    error = FINEST * p + _DUST * jnp.minimum(p.sum(0), 100.0) * live
+    error = _grown(
+        lambda x: inflow(x) * unit + exits * x, error, jumps, jnp.where(ended, steps + 1, 0)
+    )
+    falling = slope < 0
+    shifts = jnp.where(falling, -1 / slope, jnp.inf)
+    state = jnp.where(falling, value * shifts, jnp.inf).argmin(0)
+    first = jnp.arange(len(p))[:, None] == state
+    shift = jnp.where(first, error * shifts, 0.0).sum(0)
+    tied = (live & (value < 10 * (error + abs(slope) * shift))).sum(0) > 1
+    trusted = converged & (shift <= jnp.where(tied, _TIED_SHIFT, _LONE_SHIFT) * jumps)
+    trusted &= (value >= -1e-4 * error).all(0)
+
+    # A trickle into an empty state may be a tail that underflowed.
+    zero, unbounded = valid & (fed > 1e-5), valid & still
+    status = jnp.select(
+        [zero, unbounded, trusted], [Status.ZERO, Status.UNBOUNDED, Status.FINITE], Status.UNDECIDED
+    )
+    tau = jnp.select([~valid, fed > 0, still], [jnp.nan, 0.0, jnp.inf], jumps * unit)
+    origin = jnp.where(zero, p, jnp.where(first, 0.0, jnp.maximum(value, 0.0))) * size
+    state = jnp.select([zero, trusted], [feed.argmax(0), state], -1)
+    return tau, jnp.where(zero | trusted, origin, jnp.nan), state, status.astype(int)
+
+
+def _to_first_negative(
+    jump: Callable[[Array], Array], p: Array, idle: Array, most: int
+) -> tuple[Array, Array, Array]:
+    """The whole steps that stay nonnegative, the Taylor terms of the next, and if it ends negative.
+
+    The valid times form an interval, so a state that dips inside a step leaves one negative.
+    """
+
+    def term(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        terms, last, total = state
+        last = jump(last) * (-_STEP / k)
+        return terms.at[k].set(last), last, total + last
+
+    def step(state: Any) -> Any:
+        steps, x, terms, going, _ = state
+        terms, _, end = jax.lax.fori_loop(1, _DEGREE + 1, term, (terms.at[0].set(x), x, x))
+        ended = (end < 0).any(0)
+        going = going & ~ended & (steps < most)
+        return steps + going, jnp.where(going, end * np.exp(_STEP), x), terms, going, ended
+
+    start = jnp.zeros(idle.shape, int), p, jnp.zeros((_DEGREE + 1, *p.shape)), ~idle, idle
+    steps, _, terms, _, ended = jax.lax.while_loop(lambda state: state[3].any(), step, start)
+    return steps, terms, ended & ~idle
+
+
+def _polynomial(terms: Array, s: Array) -> tuple[Array, Array]:
+    """The spectrum and its slope `s` jumps into the step, both divided by e^s."""
+    value, slope, share = terms[-1], 0.0, s / _STEP
+    for k in range(_DEGREE - 1, -1, -1):
+        value, slope = value * share + terms[k], slope * share + value
+    return value, slope / _STEP + value
+
+
+def _root(terms: Array, steps: Array, ended: Array) -> tuple[Array, Array]:
+    """The first zero of any state: the shortest of their Newton steps, kept inside a bracket."""
+
+    def step(state: Any) -> Any:
+        count, low, high, s, going = state
+        value, slope = _polynomial(terms, s)
+        negative = value.min(0) < 0
+        low, high = jnp.where(negative, low, s), jnp.where(negative, s, high)
+        # A state that is negative and rising has its root somewhere behind.
+        move = jnp.where(slope < 0, -value / slope, jnp.where(value < 0, -jnp.inf, jnp.inf)).min(0)
+        inside = (s + move >= low) & (s + move <= high)
+        following = jnp.where(going, jnp.where(inside, s + move, (low + high) / 2), s)
+        going &= ~(inside & (abs(move) <= 1e-9 * jnp.minimum(steps + following, 1.0)))
+        return count + 1, low, high, following, going
+
+    zero = jnp.zeros(steps.shape)
+    *_, s, going = jax.lax.while_loop(
+        lambda state: state[4].any() & (state[0] < _NEWTON_STEPS),
+        step,
+        (0, zero, zero + _STEP, zero, ended),
+    )
+    return s, ended & ~going
+
+
+def _grown(absolute: Callable[[Array], Array], error: Array, jumps: Array, steps: Array) -> Array:
+    """Roughly `error` @ expm(|Q| τ), in equal steps."""
+    length = jumps / jnp.maximum(steps, 1)
+
+    def step(done: Array, x: Array) -> Array:
+        share = jnp.where(done < steps, length, 0.0)
+        return jax.lax.fori_loop(
+            0,
+            _ERROR_DEGREE,
+            lambda k, total: x + absolute(total) * (share / (_ERROR_DEGREE - k)),
+            x,
+        )
+
+    return jax.lax.fori_loop(0, steps.max(), step, error)

@@ -1,0 +1,127 @@
+"""Running a spectrum backward, as far as its age and rounding allow."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from invprob._evolve.action import push
+from invprob._inverse.ages.finding import Finding
+from invprob._inverse.ages.solve import among_live, find, slow_age
+from invprob._inverse.problem import FIT_STATES, Problem, as_problem
+from invprob._model.arrays import EPS, Array, batch_shape, is_traced
+from invprob._model.errors import AccuracyError, ImpossibleError, LimitError
+from invprob._model.generator import Generator
+from invprob._model.host import solve_rows
+from invprob._model.labels import like_input
+from invprob._model.matrices import in_batch
+from invprob._model.spectra import as_time
+
+# Each entry is right to the first share of itself, then or now, or to the second of the largest.
+_OF_ITSELF, _OF_LARGEST = 1e-6, 1e-10
+_PROBES = 3
+
+
+def backward(Q: Any, p: Any, t: Any, *, signed: bool = False) -> Any:
+    """The spectrum a time `t` ago: `p @ expm(-Q t)`, Ramakrishnan's eq. 16.
+
+    Rounding leaves each entry right to 1e-6 of itself or 1e-10 of the largest. Where it would
+    not, or where `t` is past the age, the call is refused (under `jit`, the row is NaN). For
+    measured data, and for times that rounding forbids, use `recover`.
+
+    Args:
+        Q: A generator, anything that `Generator` takes, or a `Schedule` (seen from its end).
+        p: Today's spectrum, states last.
+        t: Times, not negative. They broadcast against the batch axes of `Q` and `p`.
+        signed: Go past the age, where the formal result has negative entries.
+    """
+    problem, times = as_problem(Q, p, None), as_time(t, reverse="forward")
+    batch = batch_shape(Q=problem.process.batch, p=problem.data.shape[:-1], t=times.shape)
+    result, precise, nearly, surely = _run(problem.process, problem.data, times, signed)
+    if is_traced(surely):
+        # Entries that are negative by no more than dust leave the decision to the age.
+        doubtful = precise & nearly & ~surely
+        if problem.process.n <= FIT_STATES and not signed:
+            rows = jax.lax.stop_gradient(
+                (problem.with_rank(len(batch)), jnp.broadcast_to(times, batch))
+            )
+            surely = solve_rows(_within_age, doubtful, surely, *rows)
+        else:
+            surely |= doubtful
+        result = result * jnp.where(precise & surely, 1.0, jnp.nan)[..., None]
+    elif not (np.asarray(precise) & np.asarray(surely)).all():
+        known = jax.lax.stop_gradient((problem, times)) if is_traced(result) else (problem, times)
+        _refuse_unless_dust(*known, *map(np.asarray, (precise, nearly, surely)), signed)
+    index = times if problem.data.ndim == 1 and isinstance(times, np.ndarray) else None
+    return like_input(result, problem.states, p, Q, index=index)
+
+
+@partial(jax.jit, static_argnums=3)
+def _run(process: Any, p: Array, t: Array, signed: bool) -> tuple[Array, Array, Array, Array]:
+    """The formal result, and whether it is precise, nearly nonnegative and surely nonnegative."""
+    batch = np.broadcast_shapes(process.batch, p.shape[:-1], t.shape)
+    p = jnp.broadcast_to(jnp.where(p < 0, 0.0, p), (*batch, process.n))
+    if isinstance(process, Generator):
+        # A fast state that is empty and stays empty would still overflow.
+        occupied = jax.lax.stop_gradient(p) > 0
+        idle = (
+            ~occupied
+            & (process.rates.left(1.0 * occupied) == 0)
+            & (process.exit_rates * t[..., None] > 30)
+        )
+        if not process.is_sparse and batch == process.batch or not batch:
+            process = among_live(process, 1.0 - idle)
+    # Fixed random signs on p show how its rounding errors grow, without forming |expm(-Q t)|.
+    signs = np.random.default_rng(0).normal(size=(_PROBES, *[1] * len(batch), process.n))
+    probes = jax.lax.stop_gradient(p) * signs
+    every = push(process, jnp.concatenate([p[None], probes]), t, inverse=True)
+    result, x = every[0], jax.lax.stop_gradient(every[0])
+    error = 16 * EPS * jnp.maximum(abs(jax.lax.stop_gradient(every[1:])).max(0), abs(x))
+    largest = abs(x).max(-1, keepdims=True)
+    allowed = jnp.maximum(_OF_ITSELF * jnp.maximum(abs(x), p), _OF_LARGEST * largest)
+    precise = ((error <= allowed) & (largest < jnp.inf)).all(-1)
+    nearly, surely = (x >= -_OF_ITSELF * largest).all(-1), (x >= -64 * error).all(-1)
+    if signed:
+        return result, precise, nearly | True, surely | True
+    # Clipping dust must not cut off its derivative.
+    return result - jnp.minimum(x, 0.0), precise, nearly, surely & nearly
+
+
+def _within_age(problem: Problem, t: np.ndarray) -> bool:
+    return bool(t <= slow_age(problem, np.nan, 0.95, lambda: None).upper * (1 + 1e-9))
+
+
+def _refuse_unless_dust(
+    problem: Problem, t: Array, precise: Array, nearly: Array, surely: Array, signed: bool
+) -> None:
+    past, ages = np.zeros(precise.shape, bool), None
+    if not signed:
+        try:
+            ages = _ages(problem, precise.shape)
+            past = ~(precise & surely) & (t > ages.upper * (1 + 1e-9))
+        except LimitError:
+            past = precise & ~nearly
+    if past.any():
+        at = np.unravel_index(past.argmax(), past.shape)
+        age = "" if ages is None else f" of {ages.tau[at]:.12g}"
+        raise ImpossibleError(
+            f"t = {np.broadcast_to(t, past.shape)[at]:.12g}{in_batch(at)} is past the spectrum's "
+            f"age{age}: no nonnegative spectrum leads to it from that long ago. Use a shorter "
+            "time; recover for measured data; or signed=True for the formal result."
+        )
+    if not (usable := precise & nearly).all():
+        at = np.unravel_index(usable.argmin(), usable.shape)
+        raise AccuracyError(
+            f"Going back by t = {np.broadcast_to(t, past.shape)[at]:g}{in_batch(at)} magnifies "
+            "rounding, and any other error in p, until it swamps the answer. Use recover, which "
+            "gives the nonnegative spectrum and how well the data determine it."
+        )
+
+
+def _ages(problem: Problem, batch: tuple[int, ...]) -> Finding:
+    found = find(problem, 0.95)
+    return found._replace(
+        tau=np.broadcast_to(found.tau, batch), upper=np.broadcast_to(found.upper, batch)
+    )

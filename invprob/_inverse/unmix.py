@@ -1,0 +1,159 @@
+"""Nonnegative amounts from mixed readings, with the range that the data leave to any sum of them.
+
+A sum's interval holds every value that some nonnegative mix reaches with a misfit near the least.
+The least misfit at a given value is convex in it. So pinning the sum with a made-up reading gives a
+point on that curve and its tangent, and every tangent gives a bound that errs on the wide side.
+"""
+
+from collections.abc import Callable
+from math import inf, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from invprob._inverse.readings import Mix, Readings, allowed_misfit, readings_of
+from invprob._model.noise import Noise
+
+# An end is final once it is known to this share of its distance from the estimate.
+_TOLERANCE = 0.01
+_MOST_PINS = 40
+# Data are inconsistent with the model if their least misfit is this unlikely.
+CONSISTENT = 0.9999
+
+
+class Unmixed(NamedTuple):
+    estimate: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    sum_estimate: np.ndarray
+    sum_lower: np.ndarray
+    sum_upper: np.ndarray
+    misfit: float
+    consistent: bool
+
+
+def unmix(
+    design: np.ndarray,
+    data: np.ndarray,
+    noise: Noise,
+    *,
+    level: float = 0.95,
+    sums: np.ndarray | None = None,
+    intervals: bool = True,
+    extra: np.ndarray | float = 0.0,
+    tick: Callable[[], None] = lambda: None,
+) -> Unmixed:
+    """The amounts x >= 0 for which `x @ design` best explains `data`, with intervals.
+
+    Args:
+        design: (unknowns, states): what a unit of each unknown puts into each state.
+        data: The readings, NaN where there is none.
+        noise: Their noise; its response, if any, takes states to channels.
+        level: The confidence of each interval.
+        sums: (k, unknowns) nonnegative weights of further sums to bound.
+        intervals: If false, the single amounts' ends are NaN.
+        extra: A further standard deviation in each channel.
+        tick: Called at each fit.
+    """
+    noise, data, _ = noise.bind(data, None, design.shape[1], "The data")
+    readings, n = readings_of(data, noise, extra), len(design)
+    seen = readings.seen(design)
+    best = readings.fit(seen)
+    ranges = _Ranges(readings, seen, best, level, tick)
+    sums = np.zeros((0, n)) if sums is None else sums
+    singles = [
+        ranges.of(1.0 * (np.arange(n) == k)) if intervals else (np.nan, np.nan) for k in range(n)
+    ]
+    totals = np.reshape([ranges.of(weights) for weights in sums], (-1, 2))
+    consistent = best.misfit <= allowed_misfit(best.freedom, CONSISTENT)
+    return Unmixed(
+        best.amounts,
+        *np.transpose(singles),
+        sums @ best.amounts,
+        *totals.T,
+        best.misfit,
+        consistent,
+    )
+
+
+class _Ranges:
+    def __init__(
+        self,
+        readings: Readings,
+        design: np.ndarray,
+        best: Mix,
+        level: float,
+        tick: Callable[[], None],
+    ) -> None:
+        self.readings, self.design, self.best, self.tick = readings, design, best, tick
+        signals, _ = readings.linearised(design, design @ best.amounts)
+        self.unseen = ~design.any(0)
+        size = np.maximum(np.abs(signals).max(0), 1e-300)
+        signals = signals / size
+        # Each amount's standard deviation if the others were known, and if the occupied were free.
+        self.alone = 1 / size / np.maximum(np.linalg.norm(signals, axis=0), 1.0)
+        self.used = best.amounts > 0
+        self.spread = np.linalg.pinv(signals[:, self.used]) / size[self.used, None]
+        self.allowed = allowed_misfit(
+            _freedom(signals[:, ~self.unseen], (best.amounts * size)[~self.unseen]), level
+        )
+
+    def of(self, weights: np.ndarray) -> tuple[float, float]:
+        """The least and the greatest value of `weights @ amounts`."""
+        value, seen = float(weights @ self.best.amounts), (weights > 0) & ~self.unseen
+        open_ended = bool(weights[self.unseen].any())
+        if not seen.any():
+            return 0.0, inf if open_ended else 0.0
+        weights = weights * seen
+        spread = weights[self.used] @ self.spread
+        peak = np.abs(spread).max(initial=0.0)
+        sigma = peak * float(np.linalg.norm(spread / peak)) if peak else 0.0
+        reach = sqrt(self.allowed) * max(sigma, float((weights * self.alone)[seen].min()))
+        if self.best.misfit + self.allowed == self.best.misfit:
+            return value, value
+        lower = value - self._reach(weights, value, -1, reach) if value else 0.0
+        return lower, inf if open_ended else value + self._reach(weights, value, 1, reach)
+
+    def _reach(self, weights: np.ndarray, value: float, sign: int, aim: float) -> float:
+        """How far the sum can move in the direction `sign`, starting with a guess."""
+        inner, outer, start = 0.0, value if sign < 0 else inf, self.best.amounts
+        for _ in range(_MOST_PINS):
+            self.tick()
+            aim = min(aim, inner + (1 - _TOLERANCE / 4) * (outer - inner))
+            target = value + sign * aim
+            stiffness = 8 * sqrt(self.allowed) / aim
+            mix = self.readings.fit(self.design, start, (weights, target, stiffness))
+            reached, start = float(weights @ mix.amounts), mix.amounts
+            moved, rise = sign * (reached - value), max(mix.misfit - self.best.misfit, 0.0)
+            slope = sign * self.readings.pin_force(reached, target, stiffness)
+            if rise > self.allowed:
+                outer = min(outer, moved)
+                inner = max(inner, moved * self.allowed / rise)
+            else:
+                inner = max(inner, moved)
+            if slope * aim > 1e-6 * self.allowed:
+                outer = min(outer, max(inner, moved + (self.allowed - rise) / slope))
+            if outer - inner <= _TOLERANCE * inner or outer <= 1e-14 * value:
+                break
+            # A tangent to the misfit's square root hits a parabola's crossing in one step.
+            guess = (
+                moved + 2 * (sqrt(self.allowed * rise) - rise) / slope
+                if slope > 0 and rise > 1e-6
+                else inf
+            )
+            if not inner < guess < outer:
+                guess = (
+                    min(1e3 * max(inner, aim), sqrt(inner) * sqrt(outer) or outer / 8)
+                    if sign > 0
+                    else outer
+                )
+            aim = guess * (1 + 1 / 64)
+        return outer
+
+
+def _freedom(signals: np.ndarray, amounts: np.ndarray) -> float:
+    """The degrees of freedom of an interval: 1 if the data pin every amount down without their signs."""
+    if len(signals) < len(amounts):
+        return 2.5
+    singular = np.linalg.svd(signals, compute_uv=False)
+    return 1.0 if singular.min(initial=inf) * amounts.max(initial=0.0) > 3 else 2.5
