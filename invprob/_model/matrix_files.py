@@ -1,6 +1,6 @@
 """A square matrix from a labelled grid, a from-to list, or a file that a program wrote."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from invprob._model.headers import find_header, first_full_row
 from invprob._model.labels import listing
 from invprob._model.numerals import readings
 from invprob._model.sheets import Sheet, read_sheets
-from invprob._model.tables import Table, as_label, table_below
+from invprob._model.tables import Table, as_label, match_labels, table_below
 
 SOURCE = ("from", "source", "from state", "parent")
 TARGET = ("to", "target", "to state", "destination", "daughter")
@@ -88,6 +88,9 @@ def _from_grid(sheet: Sheet) -> MatrixFile:
     below = sheet.cells[row + 1 :]
     if len(below) > 1 and _groups_columns(top, below):
         row, top = row + 1, below[0]
+    if _labels(below[:, -1]) == _labels(top[:-1]) != _labels(below[:, 0]) and len(below) > 1:
+        sheet = replace(sheet, cells=np.roll(sheet.cells, 1, axis=1))  # the labels stand last
+        top = sheet.cells[row]
     header = list(top)
     # R, and people who line a matrix up with spaces, leave the corner out.
     if not header[-1] and _labels(top) == _labels(sheet.cells[row + 1 :, 0]):
@@ -99,7 +102,6 @@ def _from_grid(sheet: Sheet) -> MatrixFile:
         _refuse_repeats(table, table.header, "column")
         return MatrixFile(*_entries(table, range(len(table)), table.header))
     states = tuple(table.text(0))
-    _refuse_repeats(table, states, "row")
     return MatrixFile(*_entries(table, _columns(table, states), states))
 
 
@@ -128,18 +130,17 @@ def _columns(table: Table, states: tuple[str, ...]) -> list[int]:
     """The column of each state. A column of text that no row is named after holds remarks."""
     names = table.header[1:]
     _refuse_repeats(table, tuple(name for name in names if name), "column")
-    distinct = len(_labels(table.cells[:, 0])) == len(states)
-    spell = str.casefold if distinct and not set(states) <= set(names) else str
-    place = {spell(name): j for j, name in enumerate(names, start=1)}
+    place = match_labels(states, names)
     for i, state in enumerate(states):
-        if spell(state) not in place:
+        if state not in place:
             raise table.error(
                 i,
                 f"row {state!r} has no column of that name (the columns are {listing(names)}). "
                 "Give a matrix with the same states in its first row and column, or a table "
                 "with the columns from, to, rate.",
             )
-    columns = [place[spell(state)] for state in states]
+    columns = [place[state] + 1 for state in states]
+    _refuse_repeats(table, tuple(table.header[j] for j in columns), "row")
     for j in sorted(set(range(1, len(table.header))) - set(columns)):
         if any(map(readings, table.cells[:, j])):
             raise InputError(

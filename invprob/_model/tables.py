@@ -41,6 +41,9 @@ class Table:
 
     def error(self, row: int, message: str) -> InputError:
         """An error that names the file and the line of a row."""
+        if row == 0 and len(self) > 1:
+            first, second = (any(map(readings, cells)) for cells in self.cells[:2])
+            message += " If this row holds units, put them in the header." * (second and not first)
         return InputError(f"{self.name}, line {self.lines[row]}: {message}")
 
     def has(self, column: Column) -> bool:
@@ -234,6 +237,22 @@ def table_below(sheet: Sheet, row: int, header: Sequence[str] | None = None) -> 
 def as_label(cell: str) -> str:
     """A label in composed Unicode, less the apostrophe that kept it from being a formula."""
     return unicodedata.normalize("NFC", re.sub(r"^'(?=[-+=@])", "", cell))
+
+
+def match_labels(labels: Sequence[str], known: Sequence[str]) -> dict[str, int]:
+    """The place in `known` of each label that has one. Where no two known labels would be
+    confused, case does not count, nor does a number's spelling: 1.0 finds 1."""
+    place = {label: i for i, label in enumerate(known)}
+    if place.keys() >= set(labels):
+        return place
+
+    def loosely(label: str) -> str | float:
+        return readings(label).get(".", (label.casefold(),))[0]
+
+    loose = {loosely(label): i for label, i in place.items()}
+    if len(loose) < len(place):
+        return place
+    return {label: loose[loosely(label)] for label in labels if loosely(label) in loose}
 
 
 def _floats(cells: list[str]) -> np.ndarray | None:

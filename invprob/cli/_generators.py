@@ -37,6 +37,11 @@ class Model:
         """The labels, or the positions if the file has none."""
         return self.generator.states or range(self.generator.n)
 
+    def labelled(self, states: Any) -> Generator:
+        """The generator, with the labels that a spectrum lent it if it had none."""
+        unchanged = self.generator.states or isinstance(states, range)
+        return self.generator if unchanged else Generator(self.generator, states=states)
+
 
 def read_generator(path: Path, columns: bool, lossy: bool) -> Model:
     """The generator in a file."""

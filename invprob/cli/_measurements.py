@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from invprob._model.errors import InputError
+from invprob._model.headers import Column
 from invprob._model.labels import listing
 from invprob._model.noise import Gaussian, Noise, Poisson
+from invprob._model.tables import Table
 from invprob.cli._generators import Model
 from invprob.cli._spectra import SIGMA, Spectrum, read_spectrum
 
 # A column with this many digits was written by a program, which rounded no more than we do.
 FULL_DIGITS = 12
+_ONE_SIGMA = ("", "%", "abs", "absolute", "1σ", "1s", "1sd", "1sigma", "k=1")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ def read_measurement(
     unseen = [spectrum.states[i] for i in np.flatnonzero(np.isnan(values))]
     notes = [f"Not measured, and so left free: {listing(unseen)}."] * bool(unseen)
     stated = table.has(SIGMA) and not table.blank(SIGMA).all()
+    if not (stated or counts or relative) and (unused := spectrum.unused()):
+        notes.append(f"Not used: {listing(unused)}. A column of errors must be named sigma.")
     if counts and stated:
         raise InputError(f"{table.name} has a sigma column; use either it or --counts.")
     if stated or relative is not None:
@@ -91,7 +96,19 @@ def read_measurement(
 def _sigma(
     spectrum: Spectrum, typed: np.ndarray, below: np.ndarray, relative: float | None
 ) -> np.ndarray:
-    sigma = spectrum.table.uncertainty(SIGMA, typed)
+    table = spectrum.table
+    unit, own = table.unit(SIGMA), table.unit(spectrum.column)
+    if _in_percent(table, SIGMA) and _in_percent(table, spectrum.column):
+        raise InputError(
+            f"{table.name} gives both values and errors in percent, so the errors could be "
+            "absolute or relative; give the values as plain numbers."
+        )
+    if unit.replace(" ", "") not in (own.replace(" ", ""), *_ONE_SIGMA):
+        raise InputError(
+            f"{table.name} has a column {table.heading(SIGMA)!r}; give one standard deviation, "
+            "in the unit of the values or in percent, under the name sigma."
+        )
+    sigma = table.uncertainty(SIGMA, typed)
     # A detection limit is by convention three standard deviations of the blank.
     sigma = np.where(np.isnan(sigma) & below, typed / 3, sigma)
     lacking = np.isnan(sigma) & ~np.isnan(typed)
@@ -99,6 +116,10 @@ def _sigma(
         message = "this value has no sigma; give one (0 if it is exact)."
         raise spectrum.table.error(int(lacking.argmax()), message)
     return spectrum.by_state(np.where(lacking, 0.0, sigma))
+
+
+def _in_percent(table: Table, column: Column) -> bool:
+    return "%" in table.heading(column) or bool(table.marked(column, "%").any())
 
 
 def _headed_counts(spectrum: Spectrum, typed: np.ndarray) -> bool:

@@ -1,32 +1,78 @@
-"""The report on an earlier spectrum that comes with intervals."""
-
-from typing import Any
+"""Reports on an earlier spectrum: run backward if the values allow it, else fitted."""
 
 import numpy as np
 
 import invprob as ip
+from invprob._evolve.action import push
+from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.generator import Generator
+from invprob.cli._dating import MATERIAL, ROUNDED_DIGITS, date, digits_note
 from invprob.cli._measurements import Measurement
 from invprob.cli._report import Report
-from invprob.cli._terminal import progress
-from invprob.plots._spectra import band
+from invprob.plots._spectra import band, spectra
+
+LEVEL = 0.95
 
 
 def recovery(Q: Generator, data: Measurement, t: float, level: float, name: str) -> Report:
-    """The spectrum `t` ago in the column `name`, beside its bounds."""
-    with progress("Recovering"):
-        result = ip.recover(Q, data.values, t, noise=data.noise, level=level)
-    parts: list[Any] = [np.asarray(x) for x in (result.estimate, result.lower, result.upper)]
+    """The fitted spectrum `t` ago in the column `name`, beside its bounds."""
+    result = ip.recover(Q, data.values, t, noise=data.noise, level=level)
+    estimate, lower, upper = map(np.asarray, (result.estimate, result.lower, result.upper))
     interval = f"{100 * level:g}% interval"
     return Report(
-        f"The spectrum t = {t:.15g} ago, with a {interval} for each state",
-        {"t": t, "level": level, "precision": data.precision},
-        {
-            "spectrum": {
-                "state": data.states,
-                **dict(zip((name, "lower", "upper"), parts, strict=True)),
-            }
-        },
-        list(data.notes),
-        lambda: band(data.states, parts[0], parts[1], parts[2], interval),
+        result.headline(),
+        {"t": t, "level": level, "precision": data.precision, "consistent": result.consistent},
+        {"spectrum": {"state": data.states, name: estimate, "lower": lower, "upper": upper}},
+        data.notes + [digits_note(data)] * (data.precision == "digits"),
+        lambda: band(data.states, estimate, lower, upper, interval),
     )
+
+
+def earlier(Q: Generator, data: Measurement, t: float, signed: bool) -> Report:
+    """The spectrum `t` ago. Typed values count as exact unless their rounding decides it."""
+    if not data.may_be_exact:
+        raise InputError(
+            "These are measured data, with errors or gaps: use invprob recover, or add --exact "
+            "to take a complete spectrum as it stands."
+        )
+    try:
+        p = np.asarray(ip.backward(Q, data.values, t, signed=signed))
+    except (AccuracyError, ImpossibleError):
+        if signed or data.precision == "exact":
+            raise
+        age = date(Q, data, LEVEL)
+        if age.precision == "digits" and t > age.age.upper:
+            raise ImpossibleError(
+                f"t is {t:g}, but to its typed digits the spectrum's age is "
+                f"{float(age.age.tau):.6g}, and at most {float(age.age.upper):.6g}. "
+                "Give a shorter time."
+            ) from None
+        if age.precision == "exact" and t > age.age.tau:
+            raise
+        return recovery(Q, data, t, LEVEL, "p")
+    notes = []
+    if data.precision == "digits" and (doubt := _doubt(Q, data, t)) > MATERIAL:
+        if data.digits >= ROUNDED_DIGITS and not signed:
+            try:
+                return recovery(Q, data, t, LEVEL, "p")
+            except LimitError:
+                pass
+        notes.append(
+            "The values were taken as exact. If they are rounded to the digits typed, entries may "
+            f"be off by {doubt:.0%} of the total; invprob recover gives bounds."
+        )
+    return Report(
+        f"The spectrum t = {t:.15g} ago",
+        {"t": t, "precision": "exact"},
+        {"spectrum": {"state": data.states, "p": p}},
+        notes,
+        lambda: spectra(data.states, {"now": data.values, f"{t:.15g} ago": p}),
+    )
+
+
+def _doubt(Q: Generator, data: Measurement, t: float) -> float:
+    """How far a few random roundings move an earlier amount, as a share of the total."""
+    deviations = data.noise.readings(data.values)[1]  # type: ignore[union-attr]
+    errors = np.sqrt(3) * deviations * np.random.default_rng(0).choice([-1, 1], (8, Q.n))
+    moved = np.abs(push(Q, errors, t, inverse=True))
+    return float(np.nan_to_num(moved.max() / (data.values.sum() or 1.0), nan=np.inf))

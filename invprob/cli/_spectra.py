@@ -12,7 +12,7 @@ from invprob._model.headers import find_header, first_full_row
 from invprob._model.labels import listing
 from invprob._model.numerals import readings
 from invprob._model.sheets import read_sheets
-from invprob._model.tables import Table, table_below
+from invprob._model.tables import Table, match_labels, table_below
 
 STATE = ("state", "states", "label", "name", "nuclide", "species", "bin", "cell")
 VALUE = (
@@ -21,7 +21,17 @@ VALUE = (
 )
 SIGMA = (
     *("sigma", "σ", "sd", "std", "stdev", "se", "stderr", "uncertainty", "unc", "error", "err"),
-    *("standard deviation", "standard error", "1 sigma", "1σ", "±", "+/-", "sigma p", "p sigma"),
+    *(
+        "standard deviation",
+        "standard error",
+        "1 sigma",
+        "1σ",
+        "±",
+        "+/-",
+        "sigma p",
+        "p sigma",
+        "p err",
+    ),
 )
 
 
@@ -37,6 +47,13 @@ class Spectrum:
     def by_state(self, values: np.ndarray, absent: Any = np.nan) -> np.ndarray:
         """A value for each row, rearranged into one for each state."""
         return np.append(values, absent)[self.rows]
+
+    def unused(self) -> list[str]:
+        """The columns of numbers that are neither the states, the values nor their sigma."""
+        table = self.table
+        used = {self.column, *(table.position(c) for c in (STATE, SIGMA) if table.has(c))}
+        others = (j for j in range(not table.has(STATE), len(table.header)) if j not in used)
+        return [table.header[j] for j in others if any(map(readings, table.cells[:20, j]))]
 
     def complete(self) -> np.ndarray:
         """The values, where every state must have one."""
@@ -96,11 +113,7 @@ def _value_column(table: Table, state: int | None) -> int:
 def _rows(table: Table, labels: np.ndarray, states: Any) -> tuple[np.ndarray, Sequence[Any]]:
     if isinstance(states, range):
         states = _lent_labels(table, labels, len(states))
-    place = {state: i for i, state in enumerate(states)}
-    if not place.keys() >= set(labels):
-        loose = {_loosely(state): i for state, i in place.items()}
-        if len(loose) == len(place):
-            place = {label: loose[_loosely(label)] for label in labels if _loosely(label) in loose}
+    place = match_labels(labels.tolist(), states)
     rows = np.full(len(states), -1)
     for row, label in enumerate(labels):
         if label not in place:
@@ -111,10 +124,6 @@ def _rows(table: Table, labels: np.ndarray, states: Any) -> tuple[np.ndarray, Se
             raise table.error(row, f"state {label!r} is also on line {table.lines[first]}.")
         rows[place[label]] = row
     return rows, states
-
-
-def _loosely(label: str) -> str:
-    return label.casefold().removesuffix(".0")
 
 
 def _lent_labels(table: Table, labels: np.ndarray, n: int) -> list[str]:
