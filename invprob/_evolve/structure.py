@@ -118,7 +118,7 @@ def classes(G: Generator) -> Classes:
 
 
 def spanning_forest(rates: Storage, of: np.ndarray) -> tuple[Any, np.ndarray]:
-    """The rates within classes as COO, and each state's parent in a breadth-first tree of its class.
+    """The rates within classes as COO, and the parents in a breadth-first tree of each class.
 
     A root is its own parent.
     """

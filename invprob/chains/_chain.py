@@ -1,0 +1,325 @@
+"""A Markov chain with one transition matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from invprob._evolve.balance import TOLERANCE, balanced_laws
+from invprob._evolve.hitting import first_visit
+from invprob._evolve.starts import as_law, as_start
+from invprob._evolve.stationary import class_laws, law_per_class, sole_law
+from invprob._evolve.structure import known
+from invprob._evolve.systems import rescaled
+from invprob._model.arrays import TINY, Array, checked, is_traced, namespace, real_array
+from invprob._model.errors import AccuracyError, ImpossibleError, InputError
+from invprob._model.generator import Generator
+from invprob._model.labels import label, state_set
+from invprob.chains import _age, _classes, _embedding, _mixing, _passage, _spectrum, _summary
+from invprob.chains._age import StepAge
+from invprob.chains._classes import classes_of, cycles, names
+from invprob.chains._powers import advance, as_steps, power
+from invprob.chains._steps import Steps
+from invprob.chains._summary import Summary
+from invprob.chains._transitions import (
+    MATRIX_STATES,
+    Parts,
+    labelled,
+    labelled_square,
+    normalised,
+    read_chain,
+    read_weights,
+    require_size,
+    single,
+    stopped,
+    to_scipy,
+)
+from invprob.chains._varying import reversed_from, turned
+
+
+class Chain(Steps):
+    """A Markov chain in discrete time: `P[i, j]` is the probability of a step from i to j.
+
+    States are always named by their labels, which are 0 to n - 1 unless you give others. A set of
+    states is one label, a list of them or a boolean mask.
+
+    Args:
+        P: A square matrix whose rows sum to one: a nested list, a NumPy or JAX array (leading axes
+            are a batch), a SciPy sparse matrix, a DataFrame, or `{(source, target): probability}`.
+        states: A label for each state. A DataFrame brings its own, and makes results pandas.
+    """
+
+    def __init__(self, P: Any, *, states: Any = None) -> None:
+        self.moves, self.stay, self.states, self.framed = read_chain(P, states)
+
+    @staticmethod
+    def from_weights(weights: Any, *, states: Any = None) -> "Chain":
+        """From counts, weights or rounded probabilities: each row is divided by its sum."""
+        parts = read_weights(weights, states, "weights", "weight")
+        with np.errstate(over="ignore"):
+            filled = parts.moves.row_sums() + parts.stay > 0
+        stay = checked(
+            parts.stay,
+            filled,
+            lambda at: (
+                f"The row of state {label(parts.states, at[-1])!r} is empty; "
+                "if that state absorbs, give it a weight to itself."
+            ),
+        )
+        return Chain(normalised(parts._replace(stay=stay)))
+
+    def to_scipy(self) -> Any:
+        """P as a SciPy CSR array."""
+        single(self, "to_scipy")
+        return to_scipy(self.moves, self.stay)
+
+    def to_frame(self) -> Any:
+        """P as a DataFrame, sources in its rows."""
+        single(self, "to_frame")
+        return labelled_square(Chain(Parts(self.moves, self.stay, self.states, True)), self.matrix)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.matrix, dtype=dtype)
+
+    def __repr__(self) -> str:
+        kind = "sparse" if self.is_sparse else "dense"
+        head = f"Chain: {self.n} states, {kind}" + f", batch {self.batch}" * bool(self.batch)
+        small = self.n <= 12 and not self.batch and not is_traced(self)
+        return f"{head}\n{self.to_frame()}" if small else head
+
+    def summary(self) -> Summary:
+        """The classes, periods, stationary laws and rates of mixing, as a report."""
+        return _summary.summarise(self)
+
+    def plot(self, start: Any = None, steps: int = 20, **options: Any) -> Any:
+        """Draw the graph, or with `start` the law over `steps` steps; return the axes."""
+        from invprob.plots import draw
+
+        return draw(self, start=start, steps=steps, **options)
+
+    # Classes
+
+    def classes(self) -> list[list[Any]]:
+        """The communicating classes, in the order of their first states."""
+        return [names(self, members) for members in classes_of(self).members()]
+
+    def closed_classes(self) -> list[list[Any]]:
+        """The classes that are never left; their states are the recurrent ones."""
+        found = classes_of(self)
+        return [names(self, members) for members in found.members(found.closed)]
+
+    def transient_states(self) -> list[Any]:
+        """The states that are left for good."""
+        found = classes_of(self)
+        return names(self, np.flatnonzero(~found.closed[found.of]))
+
+    def absorbing_states(self) -> list[Any]:
+        """The states that are never left."""
+        return names(self, np.flatnonzero(single(self, "This").exit_rates == 0))
+
+    def periods(self) -> list[int]:
+        """The period of each closed class."""
+        found = classes_of(self)
+        return cycles(self, found)[0][found.closed].tolist()
+
+    def is_irreducible(self) -> bool:
+        """Whether every state leads to every other."""
+        return not classes_of(self).of.any()
+
+    def is_absorbing(self) -> bool:
+        """Whether the chain ends in an absorbing state, wherever it starts."""
+        return all(len(members) == 1 for members in self.closed_classes())
+
+    def is_aperiodic(self) -> bool:
+        """Whether every closed class has period one, so that the powers of P converge."""
+        return max(self.periods()) == 1
+
+    # The long run
+
+    def stationary(self) -> Any:
+        """The invariant law, right in each entry. Several closed classes are refused."""
+        return labelled(self, sole_law(self.generator, "Use stationary_laws()"))
+
+    def stationary_laws(self) -> Any:
+        """An invariant law for each closed class, one in each row."""
+        return labelled(self, law_per_class(single(self, "stationary_laws")))
+
+    def limit(self, start: Any = None, *, average: bool = False) -> Any:
+        """The limit of the powers of P, or of the law from `start`.
+
+        A law that keeps cycling is refused; `average` gives its mean over time.
+        """
+        if start is None:
+            require_size(self, MATRIX_STATES, "The limit from every state", "give a start")
+            return labelled_square(self, _classes.limit(self, None, average))
+        p = as_start(start, self.states, self.n)[0]
+        return labelled(self, _classes.limit(self, p, average), start)
+
+    def eigenvalues(self) -> np.ndarray:
+        """The eigenvalues of P, largest modulus first."""
+        return _spectrum.eigenvalues(self)
+
+    def spectral_gap(self) -> Array:
+        """One minus the second largest modulus of an eigenvalue; zero if the chain never mixes."""
+        return _spectrum.spectral_gap(self)
+
+    def mixing_time(self, distance: float = 0.25, start: Any = None) -> float:
+        """The steps until the law is within `distance` of the stationary one in total variation.
+
+        It is for the worst state unless `start` is given, and infinite if that never happens.
+        """
+        law = known(sole_law(single(self, "mixing_time"), "Use stationary_laws()"), "This")
+        p = None if start is None else known(as_law(start, self.states, self.n)[0], "This")
+        return _mixing.mixing_time(self, law, distance, p)
+
+    def entropy_rate(self, base: float = np.e) -> Array:
+        """The entropy of one step of the stationary chain, in nats; `base=2` gives bits."""
+        if not 1 < base < np.inf:
+            raise InputError(f"base is {base:g}; give a number above 1.")
+        law = sole_law(self.generator, "Use stationary_laws()")
+        return _mixing.entropy_rate(self, law) / np.log(base)
+
+    # First visits
+
+    def _mask(self, which: Any, name: str = "targets") -> np.ndarray:
+        mask = which if is_traced(which) else state_set(which, self.states, self.n, name)
+        if mask.dtype != bool:
+            raise InputError(f"Traced {name} must be a boolean mask over the states.")
+        checked(0.0, mask.any(), lambda _: f"{name} is empty; name at least one state.")
+        return mask
+
+    def hitting_probability(self, targets: Any) -> Any:
+        """From each state, the probability of ever visiting `targets`."""
+        return labelled(self, first_visit(self.generator, self._mask(targets)).probability)
+
+    def mean_hitting_time(self, targets: Any) -> Any:
+        """From each state, the mean number of steps to `targets`: infinite unless it is certain."""
+        return labelled(self, first_visit(self.generator, self._mask(targets)).mean)
+
+    def hitting_time_law(self, targets: Any, start: Any, steps: Any) -> Array:
+        """The probability that the first visit to `targets` is at exactly `steps` steps."""
+        stop, count = self._mask(targets), as_steps(steps)
+        law = as_law(start, self.states, self.n)[0]
+        before = advance(Chain(stopped(self, stop)), law, count - (count > 0))
+        entering = (before * ~stop * self.moves.right(1.0 * stop)).sum(-1)
+        return namespace(entering, count).where(count == 0, (law * stop).sum(-1), entering)[()]
+
+    def committor(self, source: Any, target: Any, *, backward: bool = False) -> Any:
+        """From each state, the probability of visiting `target` before `source`.
+
+        With `backward`, the probability that the stationary chain was last in `source`.
+        """
+        away, goal = self._mask(source, "source"), self._mask(target, "target")
+        payoff = checked(
+            1.0 * (away if backward else goal),
+            ~(away & goal),
+            lambda at: f"State {label(self.states, at[0])!r} is in both sets; they must be apart.",
+        )
+        if backward and self.transient_states():
+            raise ImpossibleError(
+                f"The stationary chain is never in the transient state "
+                f"{self.transient_states()[0]!r}, which has no past; drop such states."
+            )
+        G = (self.reverse() if backward else self).generator
+        return labelled(self, first_visit(G, away | goal, payoff[:, None]).payoff[..., 0])
+
+    def absorption_probabilities(self) -> Any:
+        """From each state (rows), the probability of ending in each closed class (columns)."""
+        table = _classes.absorption_probabilities(self, classes_of(self))
+        return labelled(self, table.T).T
+
+    def mean_absorption_time(self) -> Any:
+        """From each state, the mean number of steps until a closed class is entered."""
+        found = classes_of(self)
+        return labelled(self, first_visit(self.generator, found.closed[found.of]).mean)
+
+    def mean_first_passage(self) -> Any:
+        """The matrix of the mean numbers of steps from i to j, with a diagonal of zeros."""
+        return labelled_square(self, _passage.first_passage(self))
+
+    def mean_return_time(self) -> Any:
+        """The mean number of steps until each state is next visited; infinite if transient."""
+        laws = class_laws(self.generator, classes_of(self))
+        with np.errstate(over="ignore"):
+            times = namespace(laws).where(laws == 0, np.inf, 1 / (laws + (laws == 0)))
+        return labelled(self, times)
+
+    # Two times at once, and time reversed
+
+    def joint(self, start: Any, steps: Any = 0, lag: Any = 1) -> Any:
+        """The joint law of the states at `steps` (rows) and `lag` steps later (columns).
+
+        For a sparse chain, one start and a lag of one, it is a SciPy sparse array.
+        """
+        law = advance(self, as_start(start, self.states, self.n)[0], as_steps(steps))
+        lag = as_steps(lag, name="lag")
+        if self.is_sparse and law.ndim == 1 and not is_traced(law, lag) and lag.tolist() == 1:
+            return to_scipy(rescaled(self.moves, law, np.ones(self.n)), law * self.stay)
+        return labelled_square(self, law[..., None] * power(self, lag))
+
+    def reverse(self, start: Any = None, steps: int | None = None) -> Any:
+        """The chain in reversed time. A state of probability zero has no past, and stays put.
+
+        Without arguments it is the `Chain` that reverses the stationary one. With `start` and
+        `steps` it is the `VaryingChain` that runs from that step back to step 0.
+        """
+        if (start is None) != (steps is None):
+            raise InputError("Give both start and steps, or neither for the stationary chain.")
+        if start is not None:
+            return reversed_from(self, start, steps)
+        if self.batch or is_traced(self):
+            return Chain(turned(self, sole_law(self.generator, "Use stationary_laws()")))
+        found = classes_of(self)
+        laws = class_laws(self.generator, found)
+        if laws[found.closed[found.of]].min() > 1e30 * TINY:
+            return Chain(turned(self, laws))
+        if self.is_reversible():
+            return Chain(stopped(self, ~found.closed[found.of]))
+        raise AccuracyError("Some stationary probabilities underflow; drop those states.")
+
+    def is_reversible(self, tolerance: float = TOLERANCE) -> bool:
+        """Whether each closed class is in detailed balance, to that share of each flow."""
+        return balanced_laws(known(self.moves, "This"), classes_of(self), tolerance)[1] is None
+
+    def detailed_balance(self, tolerance: float = TOLERANCE) -> Any:
+        """The invariant law, from the ratios `P[i, j] / P[j, i]` alone.
+
+        Raises:
+            ImpossibleError: The chain is not reversible; the message names a transition.
+        """
+        found = classes_of(self)
+        law, broken = balanced_laws(known(self.moves, "This"), found, tolerance)
+        if broken is not None:
+            i, j = names(self, np.array(broken))
+            raise ImpossibleError(
+                f"The chain is not reversible: a cycle through the step from {i!r} to {j!r} is "
+                "likelier one way round than the other. Use stationary."
+            )
+        return (
+            self.stationary() if found.closed.sum() > 1 or is_traced(self) else labelled(self, law)
+        )
+
+    def backward(self, p: Any, steps: Any = 1) -> Any:
+        """The law `steps` steps before `p`, right to 1e-6 of the mass. P may be singular.
+
+        Raises:
+            ImpossibleError: That is past the age of `p`.
+            AccuracyError: Many laws lead to `p`, exactly or to within rounding.
+        """
+        law, count = as_start(p, self.states, self.n, "p")[0], as_steps(steps)
+        return labelled(self, _age.backward(self, law, count), p)
+
+    def age(self, p: Any) -> StepAge:
+        """The most steps in which some nonnegative origin gives `p`. P may be singular."""
+        return _age.age(self, *as_start(p, self.states, self.n, "p"))
+
+    def embed(self, t: Any = 1.0) -> Generator:
+        """A generator Q with `expm(Q t) = P`: the principal logarithm, if that is one.
+
+        Raises:
+            ImpossibleError: There is none; the message gives the reason.
+            AccuracyError: That cannot be decided.
+        """
+        t = real_array(t, "t")
+        t = checked(t, (t > 0) & (t < np.inf), lambda _: "t must be positive and finite.")
+        rates = _embedding.embedded_rates(self) / t[..., None, None]
+        return Generator.from_rates(rates, states=self.states)
