@@ -1,0 +1,19 @@
+"""From where particles stop to the energy that they came in with (eqs. 22 and 23)."""
+
+from invprob.ranges._absorption import AbsorptionModel
+from invprob.ranges._materials import MATERIALS, Material
+from invprob.ranges._model import RangeModel
+from invprob.ranges._posterior import Posterior
+from invprob.ranges._tables import RangeTable, read_table
+from invprob.ranges._unfolded import Unfolded
+
+__all__ = [
+    "MATERIALS",
+    "AbsorptionModel",
+    "Material",
+    "Posterior",
+    "RangeModel",
+    "RangeTable",
+    "Unfolded",
+    "read_table",
+]

@@ -1,0 +1,148 @@
+"""Eqs. 22 and 23 with P(E0; t) taken from the absorption time of any generator."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from invprob._evolve.absorption import absorption
+from invprob._evolve.action import propagator, pull
+from invprob._model.arrays import checked, is_traced
+from invprob._model.errors import ImpossibleError, InputError, LimitError
+from invprob._model.generator import as_generator
+from invprob._model.spectra import as_spectrum
+from invprob.ranges._observations import as_counts, as_depths, as_edges, as_level
+from invprob.ranges._posterior import Likelihood, Posterior, as_result
+from invprob.ranges._quadrature import summarise
+from invprob.ranges._spectra import as_density
+from invprob.ranges._unfolded import Unfolded, energy_bins, unfolded
+
+# The most states times bins (or distinct ranges) for which the law is tabulated.
+MOST_ENTRIES = 10**7
+
+
+class AbsorptionModel:
+    """Ranges from a process of your own: its time is the depth, and it stops when absorbed.
+
+    Args:
+        Q: A generator whose states are cells of energy, such as one from `invprob.kernels`. Its
+            loss counts as absorption.
+        cells: The edges of those cells, rising. By default state k stands for the energies from
+            k to k + 1.
+        into: The states that absorb. By default, those that nothing leaves.
+    """
+
+    def __init__(self, Q: Any, cells: Any = None, *, into: Any = None) -> None:
+        G = as_generator(Q)
+        if G.batch or is_traced(G):
+            raise InputError("Give one generator, which is not traced.")
+        self.cells = np.arange(G.n + 1.0) if cells is None else as_edges(cells, "cells")
+        if len(self.cells) != G.n + 1 or not np.isfinite(self.cells).all():
+            raise InputError(f"There are {G.n} states, so cells must be {G.n + 1} finite edges.")
+        ending = absorption(G, np.ones(G.n), into=into)
+        self._states, self._generator = G.states, ending.generator
+        self._moving = ~np.asarray(ending.absorbing)
+        self._centres = (self.cells[1:] + self.cells[:-1]) / 2
+
+    def response(self, edges: Any) -> np.ndarray:
+        """The probability of stopping between each pair of `edges` (columns), from each state."""
+        edges = as_edges(edges, "edges")
+        checked(edges, edges[:1] >= 0, lambda _: "The edges cannot be negative.")
+        # What has not stopped by the last finite edge falls into an endless last bin.
+        finite = edges[edges < np.inf]
+        survival = self._carried(1.0 * self._moving, finite)
+        if finite[0] == 0:
+            survival[0] = 1.0
+        survival = np.pad(survival, [(0, len(edges) - len(finite)), (0, 0)])
+        return np.maximum(-np.diff(survival, axis=0), 0.0).T
+
+    def distribution(self, spectrum: Any, edges: Any) -> np.ndarray:
+        """Eq. 22: how many stop between each pair of `edges`, given the amount in each state."""
+        return as_spectrum(spectrum, self._states, len(self._centres), "spectrum")[
+            0
+        ] @ self.response(edges)
+
+    def unfold(
+        self,
+        counts: Any,
+        edges: Any,
+        *,
+        energies: Any = None,
+        background: Any = 0.0,
+        level: float = 0.95,
+    ) -> Unfolded:
+        """Eq. 22 inverted, as `RangeModel.unfold` does it. The bins of energy are whole cells."""
+        edges = as_edges(edges, "edges")
+        counts, response = as_counts(counts, (len(edges) - 1,)), self.response(edges)
+        seen = np.flatnonzero(self._moving & (response[:, counts > 0].sum(1) > 1e-6))
+        if not len(seen):
+            raise ImpossibleError("No state leads to a stop where the counts are; check the unit.")
+        if energies is None:
+            marks = np.linspace(seen[0], seen[-1] + 1, min(seen[-1] + 1 - seen[0], 100) + 1)
+            energies = self.cells[np.rint(marks).astype(int)]
+        bins = energy_bins(energies, self.cells[seen[0]], self.cells[seen[-1] + 1])
+        labels = "", "", "Initial states from absorption times"
+        return unfolded(
+            response[seen], self._centres[seen], bins, edges, counts, background, level, *labels
+        )
+
+    def posterior(
+        self, ranges: Any, *, prior: Any = None, beam: bool = False, level: float = 0.95
+    ) -> Posterior:
+        """Eq. 23, as `RangeModel.posterior` does it, over the cells' energies.
+
+        The likelihood is interpolated between the cells' centres; the prior is flat by default.
+        """
+        depths, level = as_depths(ranges, "ranges"), as_level(level)
+        if not depths.size or not ((depths >= 0) & (depths < np.inf)).all() or self.cells[0] < 0:
+            raise InputError("Give one or more finite ranges; no range or energy may be negative.")
+        distinct, index = np.unique(depths, return_inverse=True)
+        G = self._generator
+        density = self._carried(np.asarray(G.loss + G.rates.right(1.0 * ~self._moving)), distinct)
+        logs = np.log(np.maximum(density, 1e-300))
+        if beam:
+            logs, index = (np.bincount(index.ravel()) @ logs)[None], np.array(0)
+        ends = np.log(np.maximum(self.cells[[0, -1], None], 1e-12 * self.cells[-1]))
+        likelihood = Likelihood(
+            len(logs),
+            lambda rows, log_energy: self._between_centres(logs[rows], np.exp(log_energy)),
+            lambda rows, _: ends.repeat(len(rows), 1),
+        )
+        prior = as_density(prior, *np.exp(ends[:, 0]), "prior")
+        found = summarise(*likelihood, prior, level)
+        possible = (density * prior.masses(self.cells)).sum(1) > 1e-280
+        if not possible.all() or (found.log_evidence == -np.inf).any():
+            raise ImpossibleError(
+                f"No energy that the prior allows stops at {distinct[possible.argmin()]:g}; check "
+                "the unit, or widen the prior."
+            )
+        return as_result(found, likelihood, prior, index, None, level, "", "From absorption times")
+
+    def _between_centres(self, logs: np.ndarray, energy: np.ndarray) -> np.ndarray:
+        place = np.interp(energy, self._centres, np.arange(len(self._centres)))
+        place = np.broadcast_to(place, (len(logs), place.shape[1]))
+        left, right = (
+            np.take_along_axis(logs, k.astype(int), 1) for k in (np.floor(place), np.ceil(place))
+        )
+        inside = (energy >= self.cells[0]) & (energy <= self.cells[-1])
+        return np.where(inside, left + (right - left) * (place % 1), -np.inf)
+
+    def _carried(self, values: np.ndarray, depths: np.ndarray) -> np.ndarray:
+        """`expm(Q t) @ values` at rising depths t, each from the one before."""
+        if len(depths) * len(values) > MOST_ENTRIES:
+            raise LimitError(
+                f"States times depths may be at most {MOST_ENTRIES:,}; bin the ranges."
+            )
+        return np.array(list(self._steps(values, np.diff(depths, prepend=0.0))))
+
+    def _steps(self, values: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
+        G, usual = self._generator, np.median(steps)
+        regular = np.isclose(steps, usual, rtol=1e-11, atol=0) & (not G.is_sparse)
+        matrix = np.asarray(propagator(G, usual)) if regular.sum() > 1 else None
+        for step, same in zip(steps, regular, strict=True):
+            values = (
+                matrix @ values
+                if same and matrix is not None
+                else np.asarray(pull(G, values, step))
+            )
+            yield values

@@ -1,0 +1,186 @@
+"""What the particles stop in."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from invprob._model.arrays import Array, checked, concrete, real_array
+from invprob._model.errors import InputError
+
+HEAVIEST_ELEMENT = 98
+
+
+class Element(NamedTuple):
+    """One element of a material, and its share of the mass."""
+
+    number: int
+    mass: float
+    share: float
+
+
+_AIR = {"C": 0.000124, "N": 0.755267, "O": 0.231781, "Ar": 0.012827}
+_EMULSION = {
+    **{"H": 0.0141, "C": 0.072261, "N": 0.01932, "O": 0.066101},
+    **{"S": 0.00189, "Br": 0.349103, "Ag": 0.474105, "I": 0.00312},
+}
+# Formula, density in g/cm3 and mean excitation energy in eV: NIST's, and the PDG's for rock,
+# which is by convention an element with Z = 11 and A = 22.
+_BUILT_IN: dict[str, tuple[Any, float, float]] = {
+    "water": ("H2O", 1.0, 75.0),
+    "air": (_AIR, 1.20479e-3, 85.7),
+    "PMMA": ("C5H8O2", 1.19, 74.0),
+    "polystyrene": ("C8H8", 1.06, 68.7),
+    "aluminium": ("Al", 2.6989, 166.0),
+    "silicon": ("Si", 2.33, 173.0),
+    "iron": ("Fe", 7.874, 286.0),
+    "copper": ("Cu", 8.96, 322.0),
+    "lead": ("Pb", 11.35, 823.0),
+    "standard rock": ((Element(11, 22.0, 1.0),), 2.65, 136.4),
+    "emulsion": (_EMULSION, 3.815, 331.0),
+}
+MATERIALS = tuple(_BUILT_IN)
+
+# Other spellings, as letters only; the long ones head NIST's and the PDG's tables.
+_SPELLINGS = {
+    "water": "waterliquid liquidwater waterliquidho",
+    "air": "dryair airdrynearsealevel airdryatm",
+    "PMMA": "acrylic lucite perspex plexiglas polymethylmethacrylate "
+    "polymethylmethacralateluciteperspex polymethylmethacralateluciteperspexplexiglass",
+    "aluminium": "aluminum al aluminumal",
+    "silicon": "si siliconsi",
+    "iron": "fe ironfe",
+    "copper": "cu coppercu",
+    "lead": "pb leadpb",
+    "standard rock": "rock",
+    "emulsion": "photographicemulsion nuclearemulsion",
+}
+
+
+class Material(eqx.Module):
+    """A substance. Ranges are differentiable in its density and its excitation energy.
+
+    Args:
+        formula: A chemical formula such as "C5H8O2", or `{element: share of the mass}`.
+        density: In g/cm³.
+        excitation_ev: The mean excitation energy I, in eV.
+        name: What results call it. A built-in name also brings that material's fitted corrections.
+    """
+
+    density: Array
+    excitation_ev: Array
+    elements: tuple[Element, ...] = eqx.field(static=True)
+    name: str = eqx.field(static=True)
+
+    def __init__(
+        self, formula: Any, *, density: Any, excitation_ev: Any, name: str | None = None
+    ) -> None:
+        self.elements = _elements(formula)
+        self.density = as_density(density)
+        self.excitation_ev = _within(excitation_ev, "excitation_ev", 10.0, 1200.0, "eV")
+        self.name = name or (formula.strip() if isinstance(formula, str) else "mixture")
+
+    @staticmethod
+    def named(name: str, *, density: Any = None, excitation_ev: Any = None) -> "Material":
+        """A built-in material (see `MATERIALS`), with another density or I if they are given."""
+        found = built_in_name(name)
+        if found is None:
+            raise InputError(
+                f"{name!r} is no built-in material and no file. Use one of {', '.join(MATERIALS)}, "
+                "a PSTAR, ASTAR or PDG table, or Material(formula, density=, excitation_ev=)."
+            )
+        formula, usual_density, usual_excitation = _BUILT_IN[found]
+        return Material(
+            formula,
+            density=usual_density if density is None else density,
+            excitation_ev=usual_excitation if excitation_ev is None else excitation_ev,
+            name=found,
+        )
+
+    @property
+    def z_over_a(self) -> float:
+        """Moles of electrons in a gram."""
+        return sum(e.share * e.number / e.mass for e in self.elements)
+
+    def __repr__(self) -> str:
+        numbers = f"density={self.density}, excitation_ev={self.excitation_ev}"
+        return f"Material({self.name!r}, {numbers})"
+
+
+def built_in_name(name: str) -> str | None:
+    """The entry of `MATERIALS` that `name` spells, if there is one."""
+    return _by_letters().get(_letters(name))
+
+
+@cache
+def _by_letters() -> dict[str, str]:
+    return {
+        _letters(spelling): name
+        for name in MATERIALS
+        for spelling in (name, *_SPELLINGS.get(name, "").split())
+    }
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"\\sub|[^a-z]", "", str(name).lower())
+
+
+def as_density(density: Any) -> Array:
+    """A density in g/cm³, checked."""
+    return _within(density, "density", 1e-30, 30.0, "g/cm³")
+
+
+def _within(value: Any, name: str, low: float, high: float, unit: str) -> Array:
+    number = real_array(value, name)
+    if number.ndim:
+        raise InputError(f"{name} must be one number; use jax.vmap for a batch of materials.")
+    return checked(
+        number,
+        (number >= low) & (number <= high),
+        lambda _: f"{name} is {concrete(number):g}; give it in {unit}, from {low:g} to {high:g}.",
+    )
+
+
+def _elements(formula: Any) -> tuple[Element, ...]:
+    if isinstance(formula, tuple) and formula and all(isinstance(e, Element) for e in formula):
+        return formula
+    if isinstance(formula, str):
+        return _parsed(formula)
+    if not isinstance(formula, Mapping) or not formula:
+        raise InputError("formula must be text such as 'H2O', or {element: share of the mass}.")
+    shares = real_array(list(formula.values()), "The shares of the mass")
+    total = shares.sum()
+    if not (shares >= 0).all() or not np.isclose(total, [1, 100], rtol=0.01).any():
+        raise InputError(
+            f"The shares of the mass sum to {total:g}; none may be negative, and they must sum to "
+            "1 or to 100. Give numbers of atoms as a formula, such as 'H2O'."
+        )
+    return tuple(
+        element._replace(share=element.share * float(share / total))
+        for part, share in zip(formula, shares, strict=True)
+        for element in _parsed(str(part))
+    )
+
+
+@cache
+def _parsed(formula: str) -> tuple[Element, ...]:
+    from molmass import ELEMENTS, Formula
+
+    try:
+        parsed = Formula(formula, parse_groups=False, parse_oligos=False, parse_fractions=False)
+        elements = tuple(
+            Element(ELEMENTS[symbol.lstrip("0123456789")].number, i.mass / i.count, i.fraction)
+            for symbol, i in parsed.composition().items()
+        )
+    except (ValueError, KeyError, ArithmeticError):
+        elements = ()
+    # molmass reads the full stop of "Si0.7Ge0.3" as the dot of a hydrate.
+    if not elements or "." in formula or max(e.number for e in elements) > HEAVIEST_ELEMENT:
+        raise InputError(
+            f"Cannot read the formula {formula!r}. Write whole numbers of atoms, as in 'C5H8O2' or "
+            "'CaSO4(H2O)2', or give {element: share of the mass}."
+        )
+    return elements

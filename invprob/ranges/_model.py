@@ -1,0 +1,288 @@
+"""`RangeModel`: from energy to range and back."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from invprob._model.arrays import (
+    Array,
+    batch_shape,
+    checked,
+    concrete,
+    is_pandas,
+    is_traced,
+    namespace,
+    real_array,
+)
+from invprob._model.errors import InputError
+from invprob.ranges import _inference, _unfolding
+from invprob.ranges._absorber import Absorber
+from invprob.ranges._law import law_at
+from invprob.ranges._observations import as_intervals, as_spread
+from invprob.ranges._posterior import Posterior
+from invprob.ranges._setup import Setup, as_setup, build, shared_variance
+from invprob.ranges._tables import read_table
+from invprob.ranges._unfolded import Unfolded
+
+# Long arrays go through NumPy in pieces that stay in the cache.
+_BLOCK = 2**13
+_ROUNDING = 1e-7
+
+
+@jax.tree_util.register_pytree_node_class
+class RangeModel:
+    """How far a particle goes before it stops, and what that tells of its energy.
+
+    Energies are kinetic and in MeV for the whole particle, unless `per_nucleon` is set. Ranges are
+    path lengths (the CSDA range) in g/cm², unless `projected` or `unit` say otherwise.
+
+    Args:
+        particle: "proton", "alpha", "muon", "pion", or an isotope up to neon such as "C-12".
+        material: One of `MATERIALS`, a `Material`, a `RangeTable` or its path; or layers, as
+            `[(material, thickness), ...]` in `unit`. For `range`, the last layer has no end.
+        unit: Of ranges and thicknesses: g/cm2, mg/cm2, kg/m2, mwe, km, m, cm, mm or um.
+        projected: Ranges are depths along the first direction, which scattering shortens.
+        per_nucleon: Energies are in MeV per nucleon.
+    """
+
+    def __init__(
+        self,
+        particle: str,
+        material: Any,
+        *,
+        unit: str = "g/cm2",
+        projected: bool = False,
+        per_nucleon: bool = False,
+    ) -> None:
+        self._setup = as_setup(particle, material, unit, projected, per_nucleon)
+        self._built: Absorber | None = build(self._setup)
+
+    @staticmethod
+    def from_table(
+        path: Any,
+        *,
+        particle: Any = None,
+        material: Any = None,
+        density: Any = None,
+        **options: Any,
+    ) -> "RangeModel":
+        """From a PSTAR, ASTAR or PDG file (see `read_table`); `options` are those of the class."""
+        table = read_table(path, particle=particle, material=material, density=density)
+        return RangeModel(table.particle.name, table, **options)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and the highest energy that the model is stated for."""
+        return self._setup.limits
+
+    @property
+    def unit(self) -> str:
+        """The unit of ranges."""
+        return self._setup.unit
+
+    @property
+    def energy_unit(self) -> str:
+        """MeV or MeV/u."""
+        return self._setup.energy_unit
+
+    def range(self, energy: Any) -> Any:
+        """The mean range at each energy."""
+        if type(energy) is float and (quick := self._quick[0])[0] <= energy <= quick[1]:
+            return quick[2](energy)
+        return _each(Absorber.depth, self._absorber, self._energies(energy), energy)
+
+    def energy(self, ranges: Any) -> Any:
+        """The energy whose mean range each of `ranges` is: the inverse of `range`."""
+        if type(ranges) is float and (quick := self._quick[1])[0] <= ranges <= quick[1]:
+            return quick[2](ranges)
+        absorber = self._absorber
+        ends = _each(Absorber.depth, absorber, np.array(self.limits), None)
+        depths = self._within(real_array(ranges, "range"), ends, "range", self.unit)
+        return _each(Absorber.energy, absorber, depths, ranges)
+
+    def straggling(self, energy: Any) -> Any:
+        """The standard deviation of the range at each energy, in the unit of the range."""
+        return _each(Absorber.spread, self._absorber, self._energies(energy), energy)
+
+    def log_likelihood(self, ranges: Any, energy: Any, *, resolution: Any = 0.0) -> Any:
+        """log P(E₀; t): the log density of each range, for use in a model of your own.
+
+        The arguments broadcast, and it is differentiable in all of them.
+        """
+        absorber, energy = self._absorber, self._energies(energy)
+        depths, resolution = real_array(ranges, "ranges"), real_array(resolution, "resolution")
+        batch_shape(ranges=depths.shape, energy=energy.shape, resolution=resolution.shape)
+        ok = (abs(depths) < 1e100) & (resolution >= 0) & (resolution < 1e100)
+        depths = checked(depths, ok, lambda _: "Give finite ranges, and a resolution of 0 or more.")
+        equivalent, slope = absorber.equivalent(depths)
+        xp = namespace(energy, slope)
+        law = law_at(absorber.law(), xp.log(energy), (resolution * slope) ** 2)
+        return law.log_density(equivalent) + xp.log(slope)
+
+    def posterior(
+        self,
+        ranges: Any = None,
+        *,
+        prior: Any = None,
+        beam: bool = False,
+        resolution: Any = 0.0,
+        between: Any = None,
+        stopped_in: Any = None,
+        went_through: Any = False,
+        counts: Any = None,
+        beam_spread: float = 0.0,
+        excitation_sigma: Any = 0.0,
+        scale_sigma: float = 0.0,
+        offset_sigma: float = 0.0,
+        level: float = 0.95,
+    ) -> Posterior:
+        """Eq. 23: the posterior of the initial energy, given where particles stopped.
+
+        Args:
+            ranges: One measured range or many.
+            prior: Flat by default; else `(lowest, highest)`, `{energy: weight}`, `(energies,
+                weights)`, `(edges, counts)`, a function that gives the density, a SciPy
+                distribution, or the result of `unfold`.
+            beam: All particles have one energy. By default each has its own.
+            resolution: The standard deviation of a measured depth, or one for each particle.
+            between: `(least, greatest)` depths, in place of `ranges`.
+            stopped_in: The layer that each particle stopped in, counted from 0, in place of
+                `ranges`. The number of layers stands for "went through".
+            went_through: The particle passed every layer or, with `ranges`, that depth. One flag,
+                or one for each particle.
+            counts: With `beam`, the number of particles behind each entry.
+            beam_spread: With `beam`, the standard deviation of the particles' energies.
+            excitation_sigma: The uncertainty of I in eV, or `{material: eV}`. This and the next
+                two are shared by all particles, so they do not average out.
+            scale_sigma: The relative uncertainty of the density, or of the range scale.
+            offset_sigma: The uncertainty of the zero of depth.
+            level: The probability within the interval.
+
+        Raises:
+            ImpossibleError: The prior rules a range out, or the ranges are not those of one beam.
+        """
+        setup, absorber = self._on_host()
+        low, high = as_intervals(ranges, between, stopped_in, went_through, setup.thickness)
+        if not beam and (counts is not None or as_spread(beam_spread, "beam_spread")):
+            raise InputError("counts and beam_spread describe one beam; add beam=True.")
+        sigmas = as_spread(scale_sigma, "scale_sigma"), as_spread(offset_sigma, "offset_sigma")
+        shared = shared_variance(setup, absorber, excitation_sigma, *sigmas)
+        question = _inference.Question(setup, absorber, low, high, resolution, shared, prior, level)
+        if beam:
+            return question.of_beam(counts, as_spread(beam_spread, "beam_spread"))
+        return question.of_each(next((x for x in (ranges, stopped_in) if is_pandas(x)), None))
+
+    def distribution(self, spectrum: Any, edges: Any = None, *, resolution: float = 0.0) -> Any:
+        """Eq. 22: how many particles of a spectrum stop between each pair of `edges`.
+
+        `spectrum` is one energy or takes any form of a prior, and is not normalised. Without
+        `edges` the bins are the layers, and one more for the particles that went through.
+        """
+        return _unfolding.Stopping(*self._on_host(), edges, resolution).fold(spectrum)
+
+    def unfold(
+        self,
+        counts: Any = None,
+        edges: Any = None,
+        *,
+        ranges: Any = None,
+        energies: Any = None,
+        resolution: float = 0.0,
+        background: Any = 0.0,
+        level: float = 0.95,
+    ) -> Unfolded:
+        """Eq. 22 inverted: the spectrum of initial energies from a histogram of ranges.
+
+        The estimate maximises the Poisson likelihood over all spectra that are not negative. It is
+        not smoothed, and the intervals assume nothing of the shape within a bin.
+
+        Args:
+            counts: The number of particles in each bin of range.
+            edges: The edges of those bins, as from `numpy.histogram`; the last may be infinite.
+                By default the bins are the layers, perhaps with one more for "went through".
+            ranges: The ranges themselves, in place of `counts`.
+            energies: The edges of the bins of energy to report, or their number.
+            resolution: The standard deviation of a measured depth.
+            background: The expected count in each bin that is not due to these particles.
+            level: The confidence of the intervals.
+        """
+        setup, absorber = self._on_host()
+        counts, edges = _unfolding.as_histogram(setup, absorber, counts, edges, ranges, resolution)
+        stopping = _unfolding.Stopping(setup, absorber, edges, resolution)
+        return stopping.unfold(counts, energies, background, level)
+
+    def __repr__(self) -> str:
+        lowest, highest = self.limits
+        return f"RangeModel({self._setup.subject}; {lowest:g} to {highest:g} {self.energy_unit})"
+
+    def tree_flatten(self) -> tuple[tuple[Setup], None]:
+        # The curves are left out, so that a gradient lands on the density and on I.
+        return (self._setup,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[Setup]) -> "RangeModel":
+        model = object.__new__(cls)
+        model._setup, model._built = children[0], None
+        return model
+
+    @property
+    def _absorber(self) -> Absorber:
+        if self._built is None and not is_traced(self._setup):
+            self._built = build(jax.tree.map(np.asarray, self._setup))
+        return self._built or build(self._setup)
+
+    @cached_property
+    def _quick(self) -> list[tuple[float, float, Any]]:
+        """For `range` and `energy` of one float: the limits, and a function without NumPy."""
+        if is_traced(self._setup) or len(self._setup.order) > 1:
+            return [(np.inf, 0.0, None)] * 2
+        curves, _, grams = self._absorber.layers[0]
+        shortest, longest = self._absorber.depth(np.array(self.limits)).tolist()
+        return [
+            (*self.limits, curves.mean.scaled(y=grams).for_floats()),
+            (shortest, longest, curves.energy.scaled(x=grams).for_floats()),
+        ]
+
+    def _on_host(self) -> tuple[Setup, Absorber]:
+        if is_traced(self._setup):
+            raise InputError("This runs on the host and cannot be traced; use log_likelihood.")
+        return self._setup, self._absorber
+
+    def _energies(self, energy: Any) -> Array:
+        return self._within(real_array(energy, "energy"), self.limits, "energy", self.energy_unit)
+
+    def _within(self, values: Array, ends: Any, name: str, unit: str) -> Array:
+        def explain(at: tuple[int, ...]) -> str:
+            lowest, highest = concrete(ends)
+            whole = name == "energy" and self._setup.particle.nucleons > self._setup.mev
+            return (
+                f"The {name}{list(at) or ''} is {concrete(values)[at]:g} {unit}, but the "
+                f"{self._setup.particle.name} model holds from {lowest:g} to {highest:g} {unit}. "
+                + "That is for the whole ion; for MeV per nucleon use per_nucleon=True. " * whole
+                + f"Give a {'kinetic energy' if name == 'energy' else name} within those limits."
+            )
+
+        ok = (values >= ends[0] * (1 - _ROUNDING)) & (values <= ends[1] * (1 + _ROUNDING))
+        return checked(values, ok, explain)
+
+
+def _each(method: Callable[..., Array], absorber: Absorber, values: Array, given: Any) -> Any:
+    """`method(absorber, values)`, labelled as `given` was."""
+    if namespace(values, *jax.tree.leaves(absorber)) is not np:
+        found = _compiled(method, absorber, values)
+    elif values.size <= _BLOCK:
+        found = method(absorber, values)
+    else:
+        found, flat = np.empty(values.size), values.ravel()
+        for start in range(0, values.size, _BLOCK):
+            found[start : start + _BLOCK] = method(absorber, flat[start : start + _BLOCK])
+        found = found.reshape(values.shape)
+    if is_pandas(given) and not is_traced(found):
+        return type(given)(np.asarray(found), *given.axes)
+    return found
+
+
+_compiled = jax.jit(lambda method, absorber, values: method(absorber, values), static_argnums=0)

@@ -1,0 +1,220 @@
+"""Eq. 23: the posterior of the initial energy, given where particles stopped."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+
+from invprob._model.arrays import Array, real_array
+from invprob._model.errors import ImpossibleError
+from invprob._model.results import Result
+from invprob.ranges._law import law_at, log_between, reweighted
+from invprob.ranges._quadrature import LogLikelihood, Summary, Window, summarise
+from invprob.ranges._slowing import Slowing
+from invprob.ranges._spectra import Density
+
+# Ranges may scatter this much more than the model says, beyond chance, and still be one beam.
+SCATTER_TOLERANCE = 0.1
+_BLOCK = 2**16
+_SUMMARIES = ("mean", "sd", "mode", "median", "lower", "upper")
+
+
+class Stops(NamedTuple):
+    """Where each particle stopped, in equivalent g/cm²: between `low` and `high`, or at both.
+
+    The blurs are the variances that the detector adds at the two ends.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    low_blur: np.ndarray
+    high_blur: np.ndarray
+
+    def loglik(self, curves: Slowing, rows: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
+        """The log likelihood of each of `rows` at its own row of energies, or at a shared one."""
+        low, high, low_blur, high_blur = (values[rows, None] for values in self)
+        law, exact = law_at(curves, log_energy, low_blur), low == high
+        if exact.all():
+            return law.log_density(low)
+        far = law if (low_blur == high_blur).all() else law_at(curves, log_energy, high_blur)
+        between = log_between(law.score(low)[0], far.score(high)[0])
+        return np.where(exact, law.log_density(np.where(exact, low, 0.0)), between)
+
+    def window(self, curves: Slowing, rows: np.ndarray, z: float) -> np.ndarray:
+        """The log energies outside which each row is more than `z` from what is expected."""
+        ends = []
+        for side, blur, score in ((self.low, self.low_blur, z), (self.high, self.high_blur, -z)):
+            mean = side[rows]
+            for _ in range(4):
+                log_energy = curves.energy.at_log(np.log(np.clip(mean, 1e-30, 1e30)))
+                end = np.clip(log_energy, curves.mean.start - 15, curves.mean.nodes[-1] + 1)
+                mean = side[rows] - law_at(curves, end, blur[rows]).offset(score)
+            ends.append(end)
+        return np.array(ends)
+
+    def distance(self, curves: Slowing, energy: np.ndarray) -> np.ndarray:
+        """The normal score of the nearest range that each observation allows."""
+        low = law_at(curves, np.log(energy), self.low_blur).score(self.low)[0]
+        high = law_at(curves, np.log(energy), self.high_blur).score(self.high)[0]
+        return np.maximum(low, 0.0) + np.minimum(high, 0.0)
+
+
+class Likelihood(NamedTuple):
+    """`count` likelihoods of the energy, and where to look for each."""
+
+    count: int
+    log: LogLikelihood
+    window: Window
+
+
+def separate(curves: Slowing, stops: Stops) -> Likelihood:
+    """Each particle has its own energy."""
+    return Likelihood(
+        len(stops.low),
+        lambda rows, log_energy: stops.loglik(curves, rows, log_energy),
+        lambda rows, z: stops.window(curves, rows, z),
+    )
+
+
+def one_beam(curves: Slowing, stops: Stops, counts: np.ndarray, shared: Array) -> Likelihood:
+    """All particles have one energy. `shared` is the variance of the shift that they all share."""
+    if (stops.low == stops.high).all():
+        # The mean range holds all but 1e-3 of the information, and its cumulants are known.
+        typical = curves.energy(np.average(stops.low, weights=counts))
+        weights = 1 / (curves.variance(typical) + stops.low_blur)
+        weights /= weights @ counts
+        mean, blur = (counts * weights) @ stops.low, (counts * weights**2) @ stops.low_blur
+        _refuse_scatter(curves, stops, counts, curves.energy(mean))
+        averaged = reweighted(curves, counts @ weights**2, counts @ weights**3, shared)
+        return separate(averaged, Stops(*np.array([[mean], [mean], [blur], [blur]])))
+    joint = _product(curves, stops, counts)
+    ends = np.exp(joint.window(np.arange(1), 12.0)[:, 0])
+    found = summarise(*joint, Density(ends, np.array([1j, 1])), 0.5)
+    _refuse_scatter(curves, stops, counts, found.mode[0])
+    if not np.any(shared):
+        return joint
+    cells = int(np.clip(2e7 / len(counts), 200, 2000))
+    return _shifted(curves, joint, np.linspace(found.start[0], found.end[0], cells + 1), shared)
+
+
+def _product(curves: Slowing, stops: Stops, counts: np.ndarray) -> Likelihood:
+    everyone = np.arange(len(counts))
+
+    def log(_: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
+        parts = np.array_split(everyone, 1 + len(counts) * log_energy.size // _BLOCK)
+        terms = (counts[p] @ np.maximum(stops.loglik(curves, p, log_energy), -1e200) for p in parts)
+        return sum(terms, np.zeros_like(log_energy))
+
+    def window(_: np.ndarray, z: float) -> np.ndarray:
+        starts, ends = stops.window(curves, everyone, z)
+        start, end = starts.max(), ends.min()
+        return np.array([[start], [end]] if start < end else [[starts.min()], [ends.max()]])
+
+    return Likelihood(1, log, window)
+
+
+def _shifted(
+    curves: Slowing, joint: Likelihood, log_edges: np.ndarray, shared: Array
+) -> Likelihood:
+    """`joint`, averaged over a normal shift of the mean range."""
+    from scipy.special import logsumexp
+
+    logs = joint.log(np.arange(1), (log_edges[None, 1:] + log_edges[None, :-1]) / 2)
+    ranges = np.exp(curves.mean.at_log(log_edges))
+    shift = reweighted(curves, 1e-12, 1e-24, shared)
+
+    def log(_: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
+        z = law_at(shift, log_energy.T).score(ranges)[0]
+        return logsumexp(logs + log_between(z[:, :-1], z[:, 1:]), axis=1)[None]
+
+    return separate(shift, Stops(ranges[:1], ranges[-1:], *np.zeros((2, 1))))._replace(log=log)
+
+
+def _refuse_scatter(curves: Slowing, stops: Stops, counts: np.ndarray, energy: Array) -> None:
+    if (freedom := counts.sum() - 1) < 1:
+        return
+    ratio = np.sqrt(counts @ stops.distance(curves, energy) ** 2 / freedom)
+    if ratio > (1 + SCATTER_TOLERANCE) * (1 + 4.5 / np.sqrt(2 * freedom)):
+        raise ImpossibleError(
+            f"These ranges scatter {ratio:.3g} times as widely as those of one energy would. Give "
+            "the detector's resolution or the beam's spread, leave out particles lost to nuclear "
+            "collisions, or unfold the spectrum instead."
+        )
+
+
+class Posterior(Result):
+    """The posterior of the initial energy: one, or one for each particle.
+
+    Attributes:
+        mean: The posterior mean, in `unit`, as are `sd`, `mode` and `median`.
+        lower: With `upper`, the central credible interval that holds the share `level`.
+        extent: The energies between which the density is not negligible, on the last axis.
+    """
+
+    mean: Any
+    sd: Any
+    mode: Any
+    median: Any
+    lower: Any
+    upper: Any
+    extent: np.ndarray
+    level: float = eqx.field(static=True)
+    unit: str = eqx.field(static=True)
+    subject: str = eqx.field(static=True)
+    _density: Callable[[np.ndarray], np.ndarray] = eqx.field(static=True)
+
+    @property
+    def interval(self) -> tuple[Any, Any]:
+        """`(lower, upper)`."""
+        return self.lower, self.upper
+
+    def density(self, energy: Any) -> np.ndarray:
+        """The density per unit of energy: the shape of `mean`, followed by that of `energy`."""
+        energy = real_array(energy, "energy")
+        return self._density(energy.ravel()).reshape(np.shape(self.mean) + energy.shape)[()]
+
+    def headline(self) -> str:
+        if np.ndim(self.mean):
+            return f"{self.subject}\nEnergies in {self.unit}, with {self.level:.0%} intervals"
+        digits = int(np.clip(1 - np.floor(np.log10(max(self.sd, 1e-9 * self.mean))), 0, 6))
+        mean, sd, lower, upper = (
+            f"{value:.{digits}f}" for value in (self.mean, self.sd, self.lower, self.upper)
+        )
+        return (
+            f"{self.subject}\nEnergy {mean} ± {sd} {self.unit}; "
+            f"{100 * self.level:g}% interval {lower} to {upper}"
+        )
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        columns = {name: np.ravel(getattr(self, name)) for name in _SUMMARIES}
+        return pd.DataFrame(columns, index=getattr(self.mean, "index", None))
+
+
+def as_result(
+    found: Summary,
+    likelihood: Likelihood,
+    prior: Density,
+    index: np.ndarray,
+    labels: Any,
+    *told: Any,
+) -> Posterior:
+    """The rows `index` of `found`, as Series if there are `labels`. `told` are the static fields."""
+
+    def density(energy: np.ndarray) -> np.ndarray:
+        heights = prior.at(energy)
+        logs = likelihood.log(
+            np.arange(likelihood.count), np.log(np.where(heights > 0, energy, 1))[None]
+        )
+        ratio = np.exp(np.minimum(logs - found.log_evidence[:, None], 700))
+        return (ratio * heights)[index]
+
+    columns = [getattr(found, name)[index][()] for name in _SUMMARIES]
+    if labels is not None:
+        import pandas as pd
+
+        columns = [pd.Series(column, index=labels) for column in columns]
+    extent = np.exp(np.stack([found.start, found.end], axis=-1))[index]
+    return Posterior(*columns, extent, *told, density)

@@ -1,0 +1,128 @@
+"""Summaries of many one-dimensional posteriors, each on cells that close in on its mass.
+
+A cell's weight is its exact prior mass times the likelihood at its centre, so that a prior's
+spikes and steps cannot fall between nodes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from invprob.ranges._spectra import Density
+
+# Rows and log energies (rows, cells) -> log likelihoods.
+LogLikelihood: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# Rows and a normal score -> the log energies between which the likelihood is above that score's.
+Window: TypeAlias = Callable[[np.ndarray, float], np.ndarray]
+
+# A bell-shaped posterior is done in the first round; the others take wider, then finer cells.
+_ROUNDS = (40, 240, 240, 240, 960, 3840)
+_NEAR, _FAR = 5.5, 12.0
+_BLOCK = 2**14
+
+
+class Summary(NamedTuple):
+    """One entry for each row. `start` and `end` are the log energies that hold the mass."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+    mode: np.ndarray
+    lower: np.ndarray
+    median: np.ndarray
+    upper: np.ndarray
+    log_evidence: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+
+
+def summarise(
+    count: int, loglik: LogLikelihood, window: Window, prior: Density, level: float
+) -> Summary:
+    """The posteriors of `count` rows. A row without mass has a log evidence of -inf."""
+    found = np.empty((len(Summary._fields), count))
+    support = np.log(np.maximum(prior.knots[[0, -1]], 1e-12 * prior.knots[-1]))
+    pending = np.arange(count)
+    for stage, cells in enumerate(_ROUNDS):
+        unsettled = [pending[:0]]
+        if stage < 2:
+            found[-2:, pending] = np.clip(window(pending, (_NEAR, _FAR)[stage]), *support)
+        for first in range(0, len(pending), _BLOCK // cells):
+            rows = pending[first : first + _BLOCK // cells]
+            start, end = found[-2:, rows, None]
+            log_edges = start + (end - start) * np.linspace(0, 1, cells + 1)
+            logs = np.maximum(loglik(rows, (log_edges[:, 1:] + log_edges[:, :-1]) / 2), -1e300)
+            edges = np.exp(log_edges)
+            weights, log_evidence = _weights(logs, prior.masses(edges))
+            if stage == 0:
+                settled, held = _is_bell(weights, start, end, support), (start[:, 0], end[:, 0])
+            else:
+                held = _held(weights, log_edges)
+                filled = held[1] - held[0] >= (end - start)[:, 0] / 4
+                bend = np.minimum(np.abs(np.diff(logs, 2)), 1e6) * weights[:, 1:-1]
+                settled = (filled & (bend.sum(1) < 0.02)) | (log_evidence == -np.inf)
+            found[:, rows] = *_summaries(weights, edges, level), log_evidence, *held
+            unsettled.append(rows[~settled])
+        pending = np.concatenate(unsettled)
+        if not len(pending):
+            break
+    return Summary(*found)
+
+
+def _weights(logs: np.ndarray, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    logs = np.where(masses > 0, logs, -1e300)
+    peak = logs.max(1, keepdims=True)
+    weights = np.exp(np.maximum(logs - peak, -700.0)) * masses
+    total = weights.sum(1, keepdims=True)
+    empty = (total == 0) | (peak == -1e300)
+    total[empty], weights[empty[:, 0], 0] = 1.0, 1.0
+    return weights / total, np.where(empty, -np.inf, np.log(total) + peak)[:, 0]
+
+
+def _is_bell(
+    weights: np.ndarray, start: np.ndarray, end: np.ndarray, support: np.ndarray
+) -> np.ndarray:
+    peak = weights.max(1)
+    closed = (np.hstack([start, end]) == support) | (weights[:, [0, -1]] < 1e-4 * peak[:, None])
+    return closed.all(1) & (np.abs(np.diff(weights, 2)).max(1) < 0.12 * peak)
+
+
+def _held(weights: np.ndarray, log_edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    held, cells = weights > 1e-10 * weights.max(1, keepdims=True), weights.shape[1]
+    first, last = held.argmax(1), cells - held[:, ::-1].argmax(1)
+    rows = np.arange(len(weights))
+    return log_edges[rows, np.maximum(first - 1, 0)], log_edges[rows, np.minimum(last + 1, cells)]
+
+
+def _summaries(weights: np.ndarray, edges: np.ndarray, level: float) -> list[np.ndarray]:
+    rows, cells = np.arange(len(weights))[:, None], weights.shape[1]
+    centres = np.sqrt(edges[:, 1:] * edges[:, :-1])
+    mean = np.einsum("ij,ij->i", weights, centres)
+    sd = np.sqrt(np.einsum("ij,ij->i", weights, (centres - mean[:, None]) ** 2))
+
+    def neighbours(values: np.ndarray, cell: np.ndarray) -> list[np.ndarray]:
+        return [values[rows, np.clip(cell + shift, 0, cells - 1)] for shift in (-1, 0, 1)]
+
+    def energy_at(cell: np.ndarray, share: np.ndarray) -> np.ndarray:
+        return edges[rows, cell] * (edges[rows, cell + 1] / edges[rows, cell]) ** share
+
+    heights = weights / centres
+    top = heights.argmax(1)[:, None]
+    left, middle, right = (np.log(h + 1e-300) for h in neighbours(heights, top))
+    shift = (right - left) / 2 / np.maximum(2 * middle - left - right, 1e-300)
+    mode = energy_at(top, 0.5 + shift)
+
+    # The midpoint rule misses a 24th of the slope, and within a cell the density has that slope.
+    wanted = np.array([(1 - level) / 2, 0.5, (1 + level) / 2])
+    below = weights.cumsum(1)
+    cell = np.minimum((below[:, None, :] < wanted[:, None]).sum(-1), cells - 1)
+    left, middle, right = neighbours(weights, cell)
+    middle = np.maximum(middle, 1e-300)
+    left, right = (np.minimum(side, 3 * middle) / middle for side in (left, right))
+    target = 1 - (below[rows, cell] - wanted) / middle - (1 - left) / 24
+    mass, tilt = 1 + (left + right - 2) / 24, (right - left) / 4
+    root = np.sqrt(np.maximum((mass - tilt) ** 2 + 4 * tilt * target, 0.0))
+    share = np.clip(
+        2 * target / (mass - tilt + root), -0.2 * (cell > 0), 1.2 - 0.2 * (cell == cells - 1)
+    )
+    return [mean, sd, mode[:, 0], *energy_at(cell, share).T]

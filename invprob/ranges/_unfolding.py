@@ -1,0 +1,186 @@
+"""Eq. 22 for a range model, both ways: the grids of energy that a histogram of ranges calls for."""
+
+from typing import Any
+
+import numpy as np
+
+from invprob._model.arrays import checked
+from invprob._model.errors import InputError, LimitError
+from invprob.ranges._absorber import Absorber
+from invprob.ranges._law import bin_shares
+from invprob.ranges._observations import as_counts, as_depths, as_edges, as_spread
+from invprob.ranges._setup import Setup
+from invprob.ranges._slowing import HEADROOM
+from invprob.ranges._spectra import as_density
+from invprob.ranges._unfolded import Unfolded, energy_bins, unfolded
+
+MOST_BINS = 5000
+USUAL_ENERGY_BINS = 40
+# Energies this many standard deviations from every bin that holds a count are left out.
+_REACH = 4.0
+_BLOCK = 2**16
+
+
+def as_histogram(
+    setup: Setup, absorber: Absorber, counts: Any, edges: Any, ranges: Any, resolution: Any
+) -> tuple[Any, Any]:
+    """The counts and their edges, binning `ranges` if those were given instead."""
+    if (counts is None) == (ranges is None):
+        raise InputError("Give counts and their edges, or ranges=.")
+    if ranges is None and edges is None and len(setup.order) > 1:
+        bounds = _layer_edges(setup)
+        return counts, bounds[:-1] if np.size(counts) == len(setup.order) else bounds
+    if ranges is None:
+        if edges is None:
+            raise InputError("Give the edges of the bins; or, for the ranges themselves, ranges=.")
+        return counts, edges
+    depths = as_depths(ranges, "ranges").ravel()
+    if not depths.size or not (np.abs(depths) < 1e100).all():
+        raise InputError("ranges must be one or more finite numbers.")
+    if edges is None:
+        # Bins of a third of the spread lose 1% of the information.
+        energy = np.geomspace(*setup.limits, 4000)
+        spread = np.hypot(absorber.spread(energy), as_spread(resolution, "resolution"))
+        depth = absorber.depth(energy)
+        low, high = depths.min(), depths.max()
+        low, high = (
+            end + side * 4 * np.interp(end, depth, spread) for end, side in ((low, -1), (high, 1))
+        )
+        knots = np.concatenate([[low], depth[(depth > low) & (depth < high)], [high]])
+        edges = _spaced(knots, np.interp(knots, depth, spread) / 3, 600)
+    return np.histogram(depths, as_edges(edges, "edges"))[0], edges
+
+
+def _layer_edges(setup: Setup) -> np.ndarray:
+    bounds = np.append(0.0, np.cumsum(setup.thickness))
+    return bounds if bounds[-1] == np.inf else np.append(bounds, np.inf)
+
+
+def _spaced(knots: np.ndarray, step: np.ndarray, most: int) -> np.ndarray:
+    """Points from the first knot to the last, `step` apart or as much more as `most` needs."""
+    count = np.append(0.0, np.cumsum(2 * np.diff(knots) / (step[1:] + step[:-1])))
+    return np.interp(np.linspace(0, count[-1], int(min(count[-1] + 1, most)) + 1), count, knots)
+
+
+class Stopping:
+    """The bins of a detector, and how particles of each energy fall into them."""
+
+    def __init__(self, setup: Setup, absorber: Absorber, edges: Any, resolution: Any) -> None:
+        if edges is None and len(setup.order) == 1 and setup.thickness[0] == np.inf:
+            raise InputError("Give the edges of the bins of range.")
+        self.setup, self.curves = setup, absorber.law()
+        self.edges = as_edges(_layer_edges(setup) if edges is None else edges, "edges")
+        if len(self.edges) > MOST_BINS + 1:
+            raise LimitError(f"The limit is {MOST_BINS:,} bins of range; join neighbouring ones.")
+        equivalent, slope = absorber.equivalent(self.edges)
+        # The front face catches whatever the law's tail would put before it.
+        self.bounds = (
+            np.where(equivalent == 0, -np.inf, equivalent) if self.edges[0] == 0 else equivalent
+        )
+        self.blur = (as_spread(resolution, "resolution") * slope) ** 2
+
+    def response(self, energy: np.ndarray) -> np.ndarray:
+        parts = np.array_split(energy, 1 + energy.size * self.edges.size // _BLOCK)
+        return np.concatenate([bin_shares(self.curves, p, self.bounds, self.blur) for p in parts])
+
+    def fold(self, spectrum: Any) -> np.ndarray:
+        """The expected count in each bin."""
+        if spectrum is None:
+            raise InputError("Give a spectrum, or one energy.")
+        lowest, highest = self.setup.limits
+        density = as_density(spectrum, lowest, highest, "spectrum")
+        ends = density.knots[[0, -1]]
+        checked(
+            ends,
+            (ends >= lowest * (1 - 1e-7)) & (ends <= highest * (1 + 1e-7)),
+            lambda at: (
+                f"The spectrum reaches {ends[at]:g} {self.setup.energy_unit}; keep it within the "
+                f"model's {lowest:g} to {highest:g}."
+            ),
+        )
+        knots = np.geomspace(*ends, 200)
+        cells = _spaced(knots, self._spread(knots, 0.0) / self.curves.mean.slope(knots) / 8, 10**5)
+        cells = np.union1d(cells, density.knots if len(density.knots) < len(cells) + 4000 else [])
+        masses = density.masses(cells)
+        held = np.flatnonzero(masses)
+        parts = np.array_split(held, 1 + held.size * self.edges.size // _BLOCK)
+        return sum(masses[p] @ self.response((cells[p] + cells[p + 1]) / 2) for p in parts)
+
+    def unfold(self, counts: Any, energies: Any, background: Any, level: float) -> Unfolded:
+        """The spectrum behind `counts`."""
+        counts = as_counts(counts, (len(self.edges) - 1,))
+        knots = self._span(counts)
+        step, width = self._steps(knots, counts)
+        edges = self._energy_edges(energies, knots, width)
+        inside = edges[(edges > knots[0]) & (edges < knots[-1])]
+        nodes = self._nodes(np.union1d(knots[[0, -1]], inside), knots, step)
+        labels = self.setup.energy_unit, self.setup.unit, self.setup.subject
+        return unfolded(
+            self.response(nodes), nodes, edges, self.edges, counts, background, level, *labels
+        )
+
+    def _spread(self, energy: np.ndarray, blur: Any = None) -> np.ndarray:
+        if blur is None:
+            finite = np.clip(self.bounds, -1e300, 1e300)
+            blur = np.interp(self.curves.mean(energy), finite, self.blur + 0 * finite)
+        return np.sqrt(self.curves.variance(energy) + blur)
+
+    def _span(self, counts: np.ndarray) -> np.ndarray:
+        """Energies, closely spaced, that cover all that could have given a count."""
+        lowest, highest = self.setup.limits
+        held = np.flatnonzero(counts)
+        low, high = self.bounds[held[0]], self.bounds[held[-1] + 1]
+        finite = self.bounds[np.isfinite(self.bounds)]
+        high = max(finite.max(initial=0.0), low) if high == np.inf else high
+        energy = np.geomspace(lowest, HEADROOM * highest, 8000)
+        mean, spread = self.curves.mean(energy), self._spread(energy)
+        # Past the ends of the histogram, a few energies stand for all that leak into it.
+        near = np.flatnonzero((mean > low - _REACH * spread) & (mean < high + _REACH * spread))
+        if len(near) < 2 or mean[near[0]] > self.curves.mean(np.array(highest)):
+            raise InputError(
+                f"The counts lie outside the model's {lowest:g} to {highest:g} "
+                f"{self.setup.energy_unit}; check the unit of the edges."
+            )
+        return np.geomspace(energy[near[0]], energy[near[-1]], 2000)
+
+    def _steps(self, knots: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How far apart the lines of the fit may be, and the finest bin that the data resolve."""
+        mean, spread = self.curves.mean(knots), self._spread(knots)
+        bounds = np.clip(self.bounds, min(0.0, mean[0]), 2 * mean[-1])
+        width = np.diff(bounds)[np.clip(np.searchsorted(bounds, mean) - 1, 0, len(counts) - 1)]
+        below = np.append(0.0, counts.cumsum())
+        low, high = (np.interp(mean + side * 2 * spread, bounds, below) for side in (-1, 1))
+        # A line between two nodes d apart gains the variance d² / 4, which n counts must not show.
+        share = np.clip((32 / np.maximum(high - low, 1.0)) ** 0.25, 0.02, 0.5)
+        outside = (
+            (mean < bounds[0])
+            | (mean > bounds[-1])
+            | (self.bounds[-1] == np.inf) & (mean > bounds[-2])
+        )
+        width = np.where(outside, 0.0, width)
+        slope = self.curves.mean.slope(knots)
+        step = np.maximum(share * spread, (width - 2 * spread) / 4)
+        return step / slope, np.maximum(1.5 * spread, width) / slope
+
+    def _energy_edges(self, energies: Any, knots: np.ndarray, width: np.ndarray) -> np.ndarray:
+        lowest, highest = self.setup.limits
+        finite = self.bounds[:-1] if self.bounds[-1] == np.inf else self.bounds
+        seen = self.curves.energy(np.clip(finite[[0, -1]], 0.0, None))
+        start, end = max(seen[0], knots[0], lowest), min(seen[1], knots[-1], highest)
+        if not start < end:
+            raise InputError("The counts lie outside the model's energies; check the unit.")
+        if energies is None:
+            shown = np.geomspace(start, end, 2000)
+            energies = _spaced(shown, np.interp(shown, knots, width), USUAL_ENERGY_BINS)
+        return energy_bins(energies, start, end)
+
+    @staticmethod
+    def _nodes(marks: np.ndarray, knots: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """`marks`, and points between them that are at most `step` apart."""
+        count = np.append(0.0, np.cumsum(2 * np.diff(knots) / (step[1:] + step[:-1])))
+        places = np.interp(marks, knots, count)
+        between = [
+            np.linspace(a, b, int(b - a) + 2)[1:-1]
+            for a, b in zip(places, places[1:], strict=False)
+        ]
+        return np.union1d(marks, np.interp(np.concatenate(between), count, knots))
