@@ -21,6 +21,7 @@ TABLE_ENTRIES = 3e7
 SMALL_STATES = 48
 LOG_MATRIX_STATES = 256
 SOURCES_AT_ONCE = 16
+_MATRIX_ERROR = 1e-280
 
 
 class Elapsed(Moves):
@@ -38,7 +39,9 @@ class Elapsed(Moves):
 
     @property
     def error(self) -> Array:
-        return 1e-260
+        if self.table is not None:
+            return _MATRIX_ERROR
+        return action.error_bound(self.process, jax.lax.stop_gradient(self.spans).max())
 
     def logged(self) -> Moves:
         n = self.process.n
@@ -49,15 +52,18 @@ class Elapsed(Moves):
         )
         return Matrices(table, in_logs=True)
 
+    def laid_out(self, steps: Any) -> tuple[Moves, Any]:
+        return (self, steps) if self.table is None else Matrices(self.table).laid_out(steps)
+
     def push(self, p: Array, step: Any) -> Array:
         if self.table is not None:
             return Matrices(self.table).push(p, step)
-        return action.push(self.process, p, *self._interval(step))
+        return action.push(self.process, p, *self._interval(step), entrywise=True)
 
     def pull(self, v: Array, step: Any) -> Array:
         if self.table is not None:
             return Matrices(self.table).pull(v, step)
-        return action.pull(self.process, v, *self._interval(step))
+        return action.pull(self.process, v, *self._interval(step), entrywise=True)
 
     def log_push(self, logs: Array, step: Any) -> Array:
         return log_act(self.process, logs, *self._interval(step), pulls=False)

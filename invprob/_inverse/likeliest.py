@@ -49,7 +49,7 @@ def _scaled(
         later = moves.table[which, *batch, path[:-1], path[1:]]
     links = jnp.concatenate([links, later])
     terms = (logs.log(links) + _at(looks, path)).at[0].add(mass)
-    return path, terms, (links < moves.error / passes.DOUBT).any(0)
+    return path, terms, (links < moves.error / passes.tolerated(moves.error)).any(0)
 
 
 def _search(start: Array, looks: Array, steps: Array, moves: Elapsed) -> Array:

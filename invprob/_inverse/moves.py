@@ -15,7 +15,7 @@ from invprob._model.storage import Storage
 # What underflow can take from a product of probabilities, with room for a sum of many.
 UNDERFLOW = 1e-300
 # Up to this many states a fused multiply-and-sum beats a call to the matrix library.
-FUSED_STATES = 24
+FUSED_STATES = 32
 
 
 class Moves(eqx.Module):
@@ -29,6 +29,10 @@ class Moves(eqx.Module):
     def logged(self) -> "Moves":
         """The same moves, readied for many steps in logarithms."""
         return self
+
+    def laid_out(self, steps: Any) -> tuple["Moves", Any]:
+        """The same moves and steps, in the form that a loop over them differentiates best."""
+        return self, steps
 
     @abc.abstractmethod
     def push(self, p: Array, step: Any) -> Array:
@@ -78,6 +82,12 @@ class Matrices(Moves):
     def logged(self) -> "Matrices":
         return self if self.table is None else Matrices(self._logs(None), in_logs=True)
 
+    def laid_out(self, steps: Any) -> tuple["Matrices", Any]:
+        # In reverse mode, each look-up inside a loop would add to a copy of the whole table.
+        if self.table is None or steps is None or 4 * len(self.table) < len(steps):
+            return self, steps
+        return Matrices(in_logs=self.in_logs), jnp.asarray(self.table)[steps]
+
     def push(self, p: Array, step: Any) -> Array:
         if p.shape[-1] <= FUSED_STATES:
             return (p[..., None] * self._matrix(step)).sum(-2)
@@ -98,8 +108,9 @@ class Matrices(Moves):
         return (logs[..., None] + self._logs(step)).max(-2)
 
     def log_column(self, state: Array, n: int, step: Any) -> Array:
-        chosen = jnp.arange(n) == state[..., None, None]
-        return jnp.where(chosen, self._logs(step), -jnp.inf).max(-1)
+        entries = jnp.broadcast_to(self._entries(step), (*state.shape, n, n))
+        column = jnp.take_along_axis(entries, state[..., None, None], -1, mode="clip")[..., 0]
+        return column if self.in_logs else log(column)
 
 
 class Stored(Moves):

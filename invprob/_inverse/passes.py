@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._inverse.logs import log, log_normalised, peak, rescued
+from invprob._inverse.logs import anywhere, log, log_normalised, peak, rescued
 from invprob._inverse.moves import UNDERFLOW, Moves
 from invprob._model.arrays import Array
 
@@ -99,7 +99,7 @@ def best_path(
         state = (score + (link if cut is None else jnp.where(cut[..., None], 0.0, link))).argmax(-1)
         return state, state
 
-    _, scores, increments = _sweep(start, looks, steps, first, moves.best, update)
+    scores, increments = update(_sweep(start, looks, steps, first, moves.best, update)[0], looks)
     last = scores[-1].argmax(-1)
     rows = scores[:-1], steps, None if first is None else first[1:]
     path = jax.lax.scan(trace, last, rows, reverse=True)[1]
@@ -164,13 +164,24 @@ def _sweep(
     )
 
 
+@jax.custom_jvp
 def normalised(weights: Array) -> tuple[Array, Array]:
     """`weights` over their sum (zeros stay zeros), and the log of the sum."""
-    # Dividing by a constant first keeps 1 / total**2, which overflows, out of the derivatives.
-    scale = jax.lax.stop_gradient(weights).sum(-1, keepdims=True)
-    weights = weights / jnp.where(scale == 0, 1.0, scale)
+    total = weights.sum(-1, keepdims=True)
+    return weights / jnp.where(total == 0, 1.0, total), jnp.log(total[..., 0])
+
+
+@normalised.defjvp
+def _normalised_jvp(primals: Any, tangents: Any) -> Any:
+    # Dividing by a constant first keeps 1 / total**2, which overflows, out of every derivative.
+    scale = jax.lax.stop_gradient(primals[0]).sum(-1, keepdims=True)
+    inverse = jnp.where(scale == 0, 0.0, 1 / scale)
+    weights, change = primals[0] * inverse, tangents[0] * inverse
     total = jnp.where(scale == 0, 1.0, weights.sum(-1, keepdims=True))
-    return weights / total, (jnp.log(scale) + jnp.log(total))[..., 0]
+    shares, change = weights / total, change / total
+    growth = change.sum(-1, keepdims=True)
+    size = jnp.log(scale) + jnp.log(total)
+    return (shares, size[..., 0]), (change - shares * growth, growth[..., 0])
 
 
 def rescaled(looks: Array, log_looks: bool) -> tuple[Array, Array]:
@@ -205,18 +216,39 @@ def scaled_smooth(
     start: Array, looks: Array, steps: Any, moves: Moves, first: Array, log_looks: bool
 ) -> tuple[Array, Array, Array]:
     """`smooth` without its fallback, and whether each item of the batch needs that."""
+    error, (moves, steps) = moves.error, moves.laid_out(steps)
     looks, scales = rescaled(looks, log_looks)
-    filtered, increments = forward(start, looks, steps, moves.push, first=first)
+    # Only what must be is done inside the loops, which then compile to tight code.
+    filtered, increments = _update(
+        _sweep(start, looks, steps, first, moves.push, _update)[0], looks
+    )
     ones = jnp.ones(looks.shape[-1])
     future = _sweep(ones, looks, steps, first, moves.pull, _update, reverse=True)[0]
     posterior, overlap = normalised(filtered * future)
-    constants = jax.lax.stop_gradient((start, looks, steps, moves, increments))
-    doubtful = (_doubt(*constants, first) > DOUBT) | (overlap == -jnp.inf).any(0)
-    return posterior, increments + scales, doubtful
+    constants = jax.lax.stop_gradient((start, looks, steps, moves, error, increments, first))
+    # Errors cannot matter beside a future that is far above them in every state.
+    least = jnp.min(jax.lax.stop_gradient(future))
+    rarest = jnp.min(jax.lax.stop_gradient(increments))
+    clear = 2 * jnp.log(least) + jnp.minimum(rarest, 0.0) > jnp.log(error * looks.size / DOUBT)
+    doubt = jax.lax.cond(
+        anywhere(~clear), _doubt, lambda *_: jnp.zeros(looks.shape[1:-1]), *constants
+    )
+    return posterior, increments + scales, (doubt > tolerated(error)) | (overlap == -jnp.inf).any(0)
+
+
+def tolerated(error: Array) -> Array:
+    """The doubt that a result may carry. Moves that are coarse cannot be held to `DOUBT`."""
+    return jnp.maximum(DOUBT, 1e5 * error)
 
 
 def _doubt(
-    start: Array, looks: Array, steps: Any, moves: Moves, increments: Array, first: Array
+    start: Array,
+    looks: Array,
+    steps: Any,
+    moves: Moves,
+    error: Array,
+    increments: Array,
+    first: Array,
 ) -> Array:
     """How far the log-likelihood moves if every rounding to zero is replaced by its bound.
 
@@ -224,13 +256,13 @@ def _doubt(
     """
 
     def pull(v: Array, step: Any) -> Array:
-        return moves.pull(v, step) + moves.error * v.max(-1, keepdims=True)
+        return moves.pull(v, step) + error * v.max(-1, keepdims=True)
 
     def update(predicted: Array, look: Array) -> tuple[Array, Array]:
         return normalised(predicted * look + UNDERFLOW)
 
     ones = jnp.ones(looks.shape[-1])
-    _, future, upper = _sweep(ones, looks, steps, first, pull, update, reverse=True)
+    future, upper = update(_sweep(ones, looks, steps, first, pull, update, True)[0], looks)
     if first is None:
         opening = jnp.log((jnp.broadcast_to(start, looks.shape)[0] * future[0]).sum(-1))
     else:
@@ -243,7 +275,7 @@ def _doubt(
 def _smooth_in_logs(
     start: Array, looks: Array, steps: Any, moves: Moves, first: Array, log_looks: bool
 ) -> tuple[Array, Array]:
-    moves, looks = moves.logged(), looks if log_looks else log(looks)
+    (moves, steps), looks = moves.logged().laid_out(steps), looks if log_looks else log(looks)
     _, filtered, increments = _sweep(
         log(start), looks, steps, first, moves.log_push, _update_in_logs
     )

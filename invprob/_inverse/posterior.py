@@ -9,7 +9,7 @@ import numpy as np
 from invprob._inverse.elapsed import Elapsed
 from invprob._inverse.evidence import as_instant, as_likelihood, as_points, as_prior, prior_by
 from invprob._inverse.logs import log, log_normalised, rescued
-from invprob._inverse.passes import DOUBT, normalised, rescaled
+from invprob._inverse.passes import normalised, rescaled, tolerated
 from invprob._model.arrays import Array, batch_shape, checked, concrete, is_pandas, is_traced
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError
 from invprob._model.generator import Generator
@@ -174,7 +174,7 @@ def _scaled(
     law, look = normalised(rescaled(law, False)[0])[0], rescaled(look, False)[0]
     law = law if origin is None else legs.push(law, 1)
     result, evidence = normalised(law * legs.pull(look, 0))
-    return result, evidence, evidence < jnp.log(legs.error / DOUBT)
+    return result, evidence, evidence < jnp.log(legs.error / tolerated(legs.error))
 
 
 @jax.jit

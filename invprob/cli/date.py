@@ -1,0 +1,87 @@
+"""`invprob date`: the model age of a radioactive sample."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from invprob.cli._report import Report
+
+
+def command(
+    table: Annotated[
+        Path,
+        typer.Argument(
+            help="Columns: nuclide (or a ratio such as Y-90/Sr-90), value and unit; if they "
+            "apply, uncertainty, k, date, counting_time and sample."
+        ),
+    ],
+    chain: Annotated[
+        Path | None,
+        typer.Option(
+            help="Columns: nuclide, half_life, daughter and fraction. By default the chain comes "
+            "from the radioactivedecay package."
+        ),
+    ] = None,
+    unit: Annotated[str | None, typer.Option(help="The unit of values that have none.")] = None,
+    on: Annotated[str | None, typer.Option(help="The date of measurement: 2024-03-31.")] = None,
+    counting_time: Annotated[
+        str | None, typer.Option(help="How long the activities were counted: '24 h'.")
+    ] = None,
+    daughter: Annotated[
+        list[str] | None,
+        typer.Option(help="A nuclide that was absent at the start; by default every daughter."),
+    ] = None,
+    time_unit: Annotated[
+        str | None, typer.Option(help="The unit of the ages; in JSON, years by default.")
+    ] = None,
+    level: Annotated[float, typer.Option(help="The coverage of the intervals.")] = 0.95,
+) -> Report:
+    """Date a radioactive sample from a laboratory's table of activities, masses or ratios.
+
+    Each measured daughter is a chronometer; those that disagree are flagged, never averaged.
+    A value without an uncertainty is taken to be good to its last typed digit.
+    """
+    from invprob import decay
+    from invprob._model.errors import InvprobError
+
+    samples = decay.read_samples(table, unit=unit)
+    nuclides = None if chain is None else decay.Chain.from_csv(chain)
+    options = {"on": on, "counting_time": counting_time, "daughters": daughter or None}
+    ages = {}
+    for name, readings in samples.items():
+        try:
+            ages[name] = decay.age(nuclides, readings, level=level, **options)  # type: ignore[arg-type]
+        except InvprobError as fault:
+            raise type(fault)(f"Sample {name!r}: {fault}" if name else str(fault)) from None
+    values = [_values(age.to(time_unit or "y")) for age in ages.values()]
+    shown = {name: age.to(time_unit or age.natural_unit()) for name, age in ages.items()}
+    clocks = [
+        {"sample": name, **row}
+        for name, age in shown.items()
+        for row in age.to_frame().reset_index().to_dict("records")
+    ]
+    budget = [
+        {"sample": name, "source": source, "sigma": share, "unit": age.unit}
+        for name, age in shown.items()
+        for source, share in age.budget.items()
+    ]
+    named = any(samples)
+    tables = {
+        title: {key: [row[key] for row in rows] for key in rows[0] if named or key != "sample"}
+        for title, rows in (("chronometers", clocks), ("budget", budget))
+        if rows
+    }
+    listed = [{"sample": name, **own} for name, own in zip(ages, values, strict=True)]
+    return Report(
+        "\n".join(f"{name}: " * named + age.verdict(age.unit) for name, age in shown.items()),
+        values=values[0] if len(values) == 1 else {"samples": listed},
+        tables=tables,
+        notes=list(dict.fromkeys(note for age in ages.values() for note in age.assumptions)),
+        draw=next(iter(shown.values())).plot if len(shown) == 1 else None,
+    )
+
+
+def _values(age: Any) -> dict[str, Any]:
+    names = "age sigma lower upper unit level status concordant date dates"
+    return {name: getattr(age, name) for name in names.split()}

@@ -1,0 +1,230 @@
+"""A decay chain: nuclides, their half-lives and the branches between them."""
+
+import copy
+import graphlib
+import math
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from invprob._model.errors import InputError, LimitError
+from invprob._model.generator import Generator
+from invprob._model.labels import listing
+from invprob.decay._nuclides import FISSION, distinct, nuclide, tabulated
+from invprob.decay._quantities import quantity
+from invprob.decay._units import Unit, half_life_in_seconds, readable, seconds_in
+
+MOST_NUCLIDES = 2000
+# Evaluated branches are rounded one by one, so their sum may pass 1 by this much.
+ROUNDED_BRANCHES = 1e-3
+
+
+class Chain:
+    """Nuclides and how they decay into each other.
+
+    What a nuclide's branches leave over, spontaneous fission ("SF") included, leaves the chain.
+
+    Args:
+        half_lives: For each nuclide "28.79 y", "245620 ± 130 y", "64.05(2) h", "stable", or a
+            decay constant such as "1.55125e-10 /y".
+        branches: `(parent, daughter, fraction)` for each branch; the fraction is 1 if left out.
+        masses: Atomic masses, for amounts in grams. Those not given come from radioactivedecay.
+
+    Attributes:
+        nuclides: The names, in their usual spelling.
+        half_lives: In seconds; infinite if stable.
+        half_life_sigmas: Their standard uncertainties, in seconds.
+        fractions: `fractions[i, j]` is the share of i's decays that make j.
+    """
+
+    def __init__(
+        self,
+        half_lives: Mapping[str, Any],
+        branches: Iterable[tuple[Any, ...]] = (),
+        *,
+        masses: Mapping[str, float] | None = None,
+    ) -> None:
+        if not hasattr(half_lives, "items") or not len(half_lives):
+            raise InputError("Give the half-lives as {nuclide: '28.79 y', ...}, at least one.")
+        if len(half_lives) > MOST_NUCLIDES:
+            raise LimitError(f"A chain may have {MOST_NUCLIDES:,} nuclides; leave some out.")
+        self.nuclides = tuple(distinct(half_lives.keys()))
+        lives = [_half_life(given, name) for name, given in half_lives.items()]
+        self.half_lives, self.half_life_sigmas = np.array(lives).T
+        self.fractions = self._fractions(branches)
+        masses = {} if masses is None else masses
+        self.masses = dict(zip(distinct(masses), masses.values(), strict=True))
+        for name, mass in self.masses.items():
+            if not isinstance(mass, int | float) or not 0 < mass < math.inf:
+                raise InputError(f"The mass of {name} is {mass!r}; give a positive number of u.")
+        self.leads_to  # noqa: B018  (refuses a cycle now)
+
+    @staticmethod
+    def from_csv(path: str | Path) -> "Chain":
+        """From a table with a row for each branch: nuclide, half_life, daughter and fraction.
+
+        Optional columns are unit, uncertainty (of the half-life) and mass.
+        """
+        from invprob.decay._lab import read_chain
+
+        half_lives, branches, masses = read_chain(path)
+        return Chain(half_lives, branches, masses=masses)
+
+    @staticmethod
+    def from_nuclides(*names: str, half_lives: Mapping[str, Any] | None = None) -> "Chain":
+        """The named nuclides and all their descendants, from the radioactivedecay package.
+
+        It needs the `nuclides` extra. That package's ICRP-107 data have no uncertainties; newer
+        values, or ones with uncertainties, go in `half_lives`.
+        """
+        order, branches = list(dict.fromkeys(map(nuclide, names))), []
+        for name in order:
+            record = tabulated(name)
+            for daughter, share in zip(record.progeny(), record.branching_fractions(), strict=True):
+                branches.append((name, daughter, share))
+                if daughter not in order and daughter.lower() not in FISSION:
+                    order.append(daughter)
+        lives = {name: _tabulated_half_life(name) for name in order}
+        for name, given in zip(
+            distinct(half_lives or {}), (half_lives or {}).values(), strict=True
+        ):
+            if name not in lives:
+                raise InputError(f"{name} is not in the chain, which has {listing(order)}.")
+            lives[name] = given
+        return Chain(lives, branches)
+
+    def generator(self, unit: str = "s") -> Generator:
+        """The chain as a generator of numbers of atoms, with rates per `unit` of time."""
+        rates = self.decay_constants * seconds_in(unit)
+        escaping = 1 - self.fractions.sum(1)
+        loss = rates * np.where(escaping > 1e-15, escaping, 0.0)
+        return Generator.from_rates(
+            rates[:, None] * self.fractions, states=self.nuclides, loss=loss
+        )
+
+    @property
+    def decay_constants(self) -> np.ndarray:
+        """Per second."""
+        return math.log(2) / self.half_lives
+
+    @cached_property
+    def leads_to(self) -> np.ndarray:
+        """`leads_to[i, j]` is true if j is i or descends from it."""
+        daughters = {i: np.flatnonzero(row).tolist() for i, row in enumerate(self.fractions)}
+        reach = np.eye(len(daughters), dtype=bool)
+        try:
+            for i in graphlib.TopologicalSorter(daughters).static_order():
+                reach[i] |= reach[daughters[i]].any(0)
+        except graphlib.CycleError as cycle:
+            names = " -> ".join(self.nuclides[i] for i in reversed(cycle.args[1]))
+            raise InputError(f"The branches form a cycle, {names}; correct one.") from None
+        return reach
+
+    def position(self, name: str) -> int:
+        """Where a nuclide, in any spelling, stands in the chain."""
+        if (usual := nuclide(name)) not in self.nuclides:
+            raise InputError(
+                f"{usual} is not in the chain, which has {listing(self.nuclides)}. Check the name, "
+                "or add its half-life ('stable' if it has none)."
+            )
+        return self.nuclides.index(usual)
+
+    def per_atom(self, i: int, unit: Unit, counting_time: float = 0.0) -> float:
+        """How much of `unit` one atom of the i-th nuclide is."""
+        if unit.kind == "atoms":
+            return 1 / unit.size
+        if unit.kind == "mass":
+            name = self.nuclides[i]
+            grams = self.masses[name] if name in self.masses else tabulated(name).atomic_mass
+            return float(grams) / 6.02214076e23 / unit.size
+        if unit.kind == "decays" and not counting_time:
+            raise InputError("A number of decays needs its counting time; give that, or use Bq.")
+        activity = math.log(2) / float(self.half_lives[i]) / unit.size
+        return activity * counting_time if unit.kind == "decays" else activity
+
+    def part(self, kept: np.ndarray, bypassed: np.ndarray | None = None) -> "Chain":
+        """The `kept` nuclides (a mask). Those `bypassed` hand on at once what they receive."""
+        fractions = self.fractions.copy()
+        for i in () if bypassed is None else np.flatnonzero(bypassed):
+            fractions += np.outer(fractions[:, i], fractions[i])
+            fractions[:, i] = 0.0
+        part = copy.copy(self)
+        part.nuclides = tuple(name for name, k in zip(self.nuclides, kept, strict=True) if k)
+        part.half_lives, part.half_life_sigmas = self.half_lives[kept], self.half_life_sigmas[kept]
+        part.fractions = fractions[np.ix_(kept, kept)]
+        vars(part).pop("leads_to", None)
+        return part
+
+    def to_frame(self) -> Any:
+        """A row for each nuclide: its half-life and its daughters."""
+        import pandas as pd
+
+        def life(seconds: float) -> str:
+            unit = readable(seconds)
+            return f"{seconds / seconds_in(unit):.6g} {unit}" if seconds < math.inf else "stable"
+
+        def daughters(row: np.ndarray) -> str:
+            return ", ".join(f"{self.nuclides[j]} ({row[j]:.6g})" for j in np.flatnonzero(row))
+
+        columns = {"half-life": map(life, self.half_lives), "into": map(daughters, self.fractions)}
+        return pd.DataFrame({name: list(cells) for name, cells in columns.items()}, self.nuclides)
+
+    def __repr__(self) -> str:
+        return f"Decay chain\n{self.to_frame()}"
+
+    def _fractions(self, branches: Iterable[tuple[Any, ...]]) -> np.ndarray:
+        n = len(self.nuclides)
+        # The last column is fission.
+        fractions = np.zeros((n, n + 1))
+        for branch in branches:
+            try:
+                parent, daughter, share = (*branch, 1.0) if len(branch) == 2 else branch
+                share = float(share)
+            except (TypeError, ValueError):
+                raise InputError(
+                    f"A branch is (parent, daughter, fraction), not {branch!r}."
+                ) from None
+            i = self.position(parent)
+            j = n if nuclide(daughter).lower() in FISSION else self.position(daughter)
+            where = f"The branch from {parent} to {daughter}"
+            if not 0 <= share <= 1 + ROUNDED_BRANCHES:
+                raise InputError(f"{where} is {share:g}; give a fraction from 0 to 1.")
+            if fractions[i, j]:
+                raise InputError(f"{where} is given twice; keep one.")
+            if share and self.half_lives[i] == math.inf:
+                raise InputError(f"{where} starts at a stable nuclide; give its half-life.")
+            fractions[i, j] = share
+        totals = fractions.sum(1, keepdims=True)
+        if totals.max() > 1 + ROUNDED_BRANCHES:
+            name = self.nuclides[int(totals.argmax())]
+            raise InputError(f"The branches of {name} add up to {totals.max():g}, more than 1.")
+        return fractions[:, :n] / np.maximum(totals, 1.0)
+
+
+def as_chain(chain: Any, names: Iterable[str]) -> Chain:
+    """A chain, a chain's file, or None for the tabulated descendants of `names`."""
+    if chain is None:
+        return Chain.from_nuclides(*names)
+    if isinstance(chain, str | Path):
+        return Chain.from_csv(chain)
+    if not isinstance(chain, Chain):
+        raise InputError(f"chain is {chain!r}; give a decay.Chain or the path of its table.")
+    return chain
+
+
+def _half_life(given: Any, name: str) -> tuple[float, float]:
+    if str(given).strip().lower() in ("stable", "inf", "infinity", "∞"):
+        return math.inf, 0.0
+    found = quantity(given, f"The half-life of {name}")
+    seconds = half_life_in_seconds(found.value, found.unit)
+    if not seconds > 1e-30 or found.below:
+        raise InputError(f"The half-life of {name} is {given!r}; give a positive one, or 'stable'.")
+    return seconds, seconds * found.sigma / found.value if found.sigma > 0 < found.value else 0.0
+
+
+def _tabulated_half_life(name: str) -> Any:
+    seconds = float(tabulated(name).half_life("s"))
+    return (seconds, "s") if seconds < math.inf else "stable"

@@ -1,0 +1,124 @@
+"""One chronometer: which nuclides it reads, and the age that they give."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+import invprob as ip
+from invprob._model.errors import InputError
+from invprob.decay._ages import Chronometer
+from invprob.decay._chain import Chain
+from invprob.decay._readings import Reading, Sample
+
+# A nuclide is brief beside another if its half-life is less than this share of the other's.
+BRIEF = 0.01
+
+
+class Clock(NamedTuple):
+    """Masks over the chain: the nuclides `inside` the clock, those of them whose measurements are
+    `used`, and those `bypassed`, as in equilibrium. `initial` is the daughter's starting ratio."""
+
+    daughter: int
+    inside: np.ndarray
+    used: np.ndarray
+    bypassed: np.ndarray
+    initial: Reading | None = None
+
+    def part(self, chain: Chain) -> Chain:
+        return chain.part(self.inside, self.bypassed)
+
+
+def clock_of(chain: Chain, daughter: int, parents: np.ndarray, free: np.ndarray) -> Clock:
+    """The clock of a daughter. `parents` are measured, and may have been there from the start.
+
+    A nuclide of unknown amount above a parent could have made all of that parent, which would
+    stretch the age. Unless it is `free`, it is bypassed if it is brief, and absent if not.
+    """
+    reach, lives = chain.leads_to, chain.half_lives
+    above = reach[:, daughter]
+    parents, free = parents & above, free & above
+    unknown = above & ~parents & ~free & reach[:, parents].any(1)
+    shortest_fed = np.where(reach & parents, lives, np.inf).min(1)
+    bypassed = unknown & (lives < BRIEF * shortest_fed)
+    inside = above & ~unknown
+    linked = chain.part(inside, bypassed).leads_to
+    feeding = linked[:, inside[:daughter].sum()]
+    inside[inside] = feeding & linked[(parents | free)[inside]].any(0)
+    used = parents & inside
+    used[daughter] = True
+    return Clock(daughter, inside, used, bypassed)
+
+
+def bounds(sample: Sample, clock: Clock, level: float) -> np.ndarray:
+    """The age in seconds and the ends of its interval, for exact half-lives."""
+    part = clock.part(sample.chain)
+    data, noise = sample.data(part, clock.used)
+    found = ip.age(part.generator(), data, noise=noise, level=level)
+    times = np.array([found.tau, found.lower, found.upper], float)
+    own = part.position(sample.chain.nuclides[clock.daughter])
+    # If a parent ran out while the daughter was still there, the daughter never was absent.
+    stranded = times[2] < math.inf and found.origin[own] > max(0.5 * data[own], 0.0) > 0
+    if found.status == "inconsistent" or times[1] == math.inf or stranded:
+        return np.full(3, math.nan)
+    if sample.limits[clock.daughter]:
+        times[:2] = math.nan, 0.0
+    if clock.initial is None:
+        return times
+    times -= _head_start(part, clock.initial)
+    return np.full(3, math.nan) if times[2] < 0 else np.maximum(times, 0.0)
+
+
+def chronometer(sample: Sample, clock: Clock, level: float) -> Chronometer:
+    """The clock's age, with its budget, and its interval widened by the half-lives' errors."""
+    age, lower, upper = times = bounds(sample, clock, level)
+    names = sample.chain.nuclides
+    parents = tuple(names[i] for i in np.flatnonzero(clock.used) if i != clock.daughter)
+    if math.isnan(lower):
+        return Chronometer(names[clock.daughter], parents, *[math.nan] * 4, "inconsistent", {})
+    finite = math.isfinite(age)
+    # A clock that may have stopped has no standard uncertainty.
+    running = finite and upper < math.inf
+    readings = sample.errors[:, clock.used].any(1) & running
+    slopes = list(
+        sample.slopes(lambda varied: bounds(varied, clock, level), readings, clock.inside)
+    )
+    if clock.initial is not None and not clock.initial.typed:
+        slopes.append((f"initial {clock.initial.name}", -1, _initial_shift(sample, clock)))
+    budget = {name: float(np.nan_to_num(abs(shift[0]), nan=math.inf)) for name, _, shift in slopes}
+    outside = np.nan_to_num([np.zeros(3), *(s for _, i, s in slopes if i is not None)], posinf=0.0)
+    extra = NormalDist().inv_cdf((1 + level) / 2) * np.hypot.reduce(outside, axis=0)
+    centres = np.full(3, age) if finite else times
+    with np.errstate(invalid="ignore"):
+        widths = np.hypot(np.nan_to_num(times - centres, posinf=math.inf), extra)
+    lower, upper = max(centres[1] - widths[1], 0.0), centres[2] + widths[2]
+    status = "upper bound only" if math.isnan(age) else "finite"
+    return Chronometer(
+        names[clock.daughter],
+        parents,
+        float(age),
+        math.hypot(*budget.values()) if running else math.nan,
+        float(lower),
+        float(upper),
+        status if upper < math.inf else "lower bound only",
+        dict(sorted(budget.items(), key=lambda item: -item[1])) if running else {},
+    )
+
+
+def _head_start(part: Chain, initial: Reading) -> float:
+    """The age of the initial ratio. A parent and its daughter have but one course to follow."""
+    if len(part.nuclides) != 2 or set(initial.nuclides) != set(part.nuclides):
+        raise InputError(
+            f"initial= takes the ratio of a daughter to its direct parent, which {initial.name} is "
+            "not, or not alone. Use backward to look at the earlier ratios instead."
+        )
+    start = Sample(part, [initial._replace(value=max(initial.value, 0.0))])
+    return float(ip.age(part.generator(), start.atoms).tau)
+
+
+def _initial_shift(sample: Sample, clock: Clock) -> np.ndarray:
+    part, initial = clock.part(sample.chain), clock.initial
+    assert initial is not None
+    raised = initial._replace(value=initial.value + initial.sigma / 1000)
+    return np.full(3, 1000 * (_head_start(part, raised) - _head_start(part, initial)))

@@ -1,0 +1,168 @@
+"""The model age of a sample: the time since its daughters were last removed."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from invprob._model.errors import InputError
+from invprob._model.labels import listing
+from invprob.decay._ages import THREE_SIGMA, Chronometer, ModelAge
+from invprob.decay._chain import Chain
+from invprob.decay._clocks import BRIEF, Clock, chronometer, clock_of
+from invprob.decay._lab import as_readings, as_sample
+from invprob.decay._nuclides import element
+from invprob.decay._readings import Sample
+
+
+def age(
+    chain: Any,
+    measurements: Any,
+    *,
+    unit: str | None = None,
+    on: Any = None,
+    counting_time: Any = None,
+    daughters: str | Iterable[str] | None = None,
+    initial: Any = None,
+    free: str | Iterable[str] = (),
+    level: float = 0.95,
+) -> ModelAge:
+    """The time since the daughters were absent, in years; `.to("h")` converts it.
+
+    Each measured daughter is a chronometer. If they agree, the age is the most precise one's.
+    If not, they are listed and flagged. They are never averaged.
+
+    Args:
+        chain: A `Chain`, the path of its table, or None for radioactivedecay's data.
+        measurements: Amounts and ratios, such as `{"Mo-99": "100 ± 1 MBq", "Tc-99m": "80 ± 1 MBq"}`
+            or `{"Th-230/U-234": "1.5e-4 ± 0.5% atoms"}`; or a table, as a path or a DataFrame.
+            A number without an uncertainty is taken to be good to its last digit.
+        unit: The unit of measurements that have none. For ratios: atoms, activity or mass.
+        on: The date of the measurements, which gives the result a date.
+        counting_time: How long activities were counted. The age is that at the count's start.
+        daughters: The nuclides that were absent at the start. The default is every measured
+            daughter but the isotopes of its ancestors' elements, which chemistry does not remove.
+        initial: A daughter's ratio to its parent at the start, if it was not zero.
+        free: Unmeasured ancestors that may have been there in any amount. Others were absent.
+        level: The coverage of the intervals.
+    """
+    if not (isinstance(level, float) and 0 < level < 1):
+        raise InputError(f"level is {level!r}; give a probability such as 0.95.")
+    sample = as_sample(chain, measurements, unit, on, counting_time, also=_names(free))
+    clocks = _clocks(sample, daughters, _mask(sample.chain, free))
+    for start in as_readings(initial, unit, None, None) if initial is not None else ():
+        own = [
+            k
+            for k, c in enumerate(clocks)
+            if sample.chain.nuclides[c.daughter] == start.nuclides[0]
+        ]
+        if not own:
+            raise InputError(
+                f"initial= names {start.name}, whose numerator is no chronometer here."
+            )
+        clocks[own[0]] = clocks[own[0]]._replace(initial=start)
+    found = [chronometer(sample, clock, level) for clock in clocks]
+    # The interval's level would flag one honest sample in twenty, and more with more clocks.
+    agreed = len(found) == 1 or (level <= THREE_SIGMA and _agree(found))
+    agreed = agreed or _agree([chronometer(sample, clock, THREE_SIGMA) for clock in clocks])
+    found.sort(key=lambda clock: (_or_inf(clock.upper), _or_inf(clock.lower)))
+    best = min(found, key=_vagueness)
+    if not agreed:
+        oldest = _or_inf(found[0].upper)
+        best = Chronometer("", (), math.nan, math.nan, math.nan, oldest, "discordant", {})
+    notes = _assumptions(sample, clocks, _mask(sample.chain, free))
+    return ModelAge(*best[2:], tuple(found), notes, "s", level, sample.date).to("y")
+
+
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _mask(chain: Chain, names: str | Iterable[str]) -> np.ndarray:
+    return np.isin(np.arange(len(chain.nuclides)), [chain.position(n) for n in _names(names)])
+
+
+def _clocks(sample: Sample, daughters: Any, free: np.ndarray) -> list[Clock]:
+    chain, measured = sample.chain, sample.measured
+    # feeds[i, j]: i and j were measured, and j descends from i.
+    feeds = chain.leads_to & np.outer(measured, measured) & ~np.eye(len(measured), dtype=bool)
+    grown = feeds.any(0)
+    elements = np.array([element(name) for name in chain.nuclides])
+    removable = grown & ~(feeds[~grown] & (elements[~grown, None] == elements)).any(0)
+    chosen = removable if removable.any() else grown
+    chosen = chosen if daughters is None else _mask(chain, daughters)
+    if not chosen.any() or (chosen & ~grown).any():
+        lacking = [
+            chain.nuclides[i] for i in np.flatnonzero(chosen & ~grown if chosen.any() else measured)
+        ]
+        raise InputError(
+            f"An age needs a daughter and an ancestor of it, both measured; {listing(lacking)} "
+            "makes no such pair in this chain. Measure another nuclide, or check the branches."
+        )
+    clocks = []
+    for daughter in np.flatnonzero(chosen):
+        # A brief link follows its parent: it would only lend its noise to the long clock.
+        lasting = chain.half_lives[[daughter, *np.flatnonzero(feeds[:, daughter] & ~grown)]].min()
+        brief = removable & (chain.half_lives < BRIEF * lasting)
+        clock = clock_of(chain, int(daughter), measured & ~chosen & ~brief, free)
+        _require_one_scale(sample, clock)
+        clocks.append(clock)
+    return clocks
+
+
+def _require_one_scale(sample: Sample, clock: Clock) -> None:
+    if len(set(sample.scales[clock.used])) > 1:
+        names = [sample.chain.nuclides[i] for i in np.flatnonzero(clock.used)]
+        raise InputError(
+            f"No measurement links {listing(names)} to each other. Give a ratio between them, or "
+            "date the parts of the chain one at a time."
+        )
+
+
+def _agree(clocks: list[Chronometer]) -> bool:
+    """Whether every pair differs by less than its two intervals, added in squares."""
+
+    def apart(young: Chronometer, old: Chronometer) -> bool:
+        if young.status == old.status == "finite":
+            return old.age - young.age > math.hypot(young.upper - young.age, old.age - old.lower)
+        return not young.upper >= old.lower
+
+    return not any(apart(a, b) for a in clocks for b in clocks)
+
+
+def _or_inf(time: float) -> float:
+    return math.inf if math.isnan(time) else time
+
+
+def _vagueness(clock: Chronometer) -> tuple[bool, float, float]:
+    return clock.status != "finite", _or_inf(clock.upper - clock.lower), _or_inf(-clock.lower)
+
+
+def _assumptions(sample: Sample, clocks: list[Clock], free: np.ndarray) -> tuple[str, ...]:
+    chain = sample.chain
+    starts = [
+        f"{c.initial.name} was {c.initial.value:g}"
+        if c.initial
+        else f"no {chain.nuclides[c.daughter]}"
+        for c in clocks
+    ]
+    notes = [f"At the start: {', '.join(starts)}. Since then nothing entered or left the sample."]
+    inside = np.any([clock.inside | clock.bypassed for clock in clocks], axis=0)
+    above = chain.leads_to[:, [clock.daughter for clock in clocks]].any(1)
+    notes += sample.assumptions(absent=above & ~inside & ~sample.measured)
+    if (free & inside).any():
+        names = [chain.nuclides[i] for i in np.flatnonzero(free & inside)]
+        notes.append(
+            f"With any amount of {', '.join(names)} allowed, the age is the oldest possible."
+        )
+    if unused := [chain.nuclides[i] for i in np.flatnonzero(sample.measured & ~inside)]:
+        notes.append(f"Measured, but part of no chronometer: {', '.join(unused)}.")
+    if typed := [f"{item.name} ± {item.sigma:.2g}" for item in sample.readings if item.typed]:
+        notes.append(
+            "No uncertainty was given for some numbers, so their precision comes from their typed "
+            f"digits: {', '.join(typed)}."
+        )
+    if not chain.half_life_sigmas[inside].any():
+        notes.append("The half-lives are taken as exact.")
+    return tuple(notes)

@@ -1,0 +1,230 @@
+"""Measurements: amounts and ratios in any unit, turned into numbers of atoms."""
+
+import copy
+import datetime
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from invprob._evolve.dense import exponential
+from invprob._model.errors import InputError
+from invprob._model.noise import Gaussian
+from invprob.decay._chain import Chain
+from invprob.decay._nuclides import nuclide
+from invprob.decay._quantities import Quantity
+from invprob.decay._units import Unit, amount_unit, ratio_units
+
+
+class Reading(NamedTuple):
+    """The amount of one nuclide, or the ratio of two. `typed` sigmas come from the digits."""
+
+    nuclides: tuple[str, ...]
+    units: tuple[Unit, ...]
+    value: float
+    sigma: float
+    typed: bool
+    below: bool
+    date: datetime.datetime | None = None
+    counting_time: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.nuclides)
+
+
+def reading(name: Any, found: Quantity) -> Reading:
+    """The reading of "Sr-90" or of "Y-90/Sr-90"."""
+    nuclides = tuple(map(nuclide, name.split("/") if isinstance(name, str) else [name]))
+    if len(nuclides) > 2 or len(set(nuclides)) < len(nuclides):
+        raise InputError(f"{name!r} is neither a nuclide nor a ratio such as 'Y-90/Sr-90'.")
+    units = ratio_units(found.unit) if len(nuclides) == 2 else (amount_unit(found.unit),)
+    typed = math.isnan(found.sigma)
+    # A rounding error is uniform within half a digit.
+    sigma = found.rounding / math.sqrt(3) if typed else found.sigma
+    if found.value < (0 if typed else -4 * sigma):
+        raise InputError(f"{name} is {found.value:g}, below zero by more than its uncertainty.")
+    return Reading(nuclides, units, found.value, sigma, typed, found.below)
+
+
+@dataclass
+class Sample:
+    """What the readings say about each nuclide of a chain.
+
+    `atoms` (NaN if not measured) are averages over each nuclide's count, which starts `delays`
+    after the earliest. `errors[k]` is what one sigma of the k-th reading does to them. Where only
+    ratios were measured, one nuclide, listed in `anchors`, is given 1 atom. Nuclides compare
+    only if their `scales` are equal: 0 for true amounts, else the number of their anchor.
+    """
+
+    chain: Chain
+    readings: list[Reading]
+
+    def __post_init__(self) -> None:
+        n = len(self.chain.nuclides)
+        self.atoms, self.errors = np.full(n, np.nan), np.zeros((len(self.readings), n))
+        self.delays, self.counting_times, self.limits = np.zeros(n), np.zeros(n), np.zeros(n, bool)
+        self.anchors: list[str] = []
+        self.scales = np.zeros(n, int)
+        self.date = min((item.date for item in self.readings if item.date), default=None)
+        if len({item.units[0].per for item in self.readings if len(item.units) == 1}) > 1:
+            raise InputError(
+                "Give all amounts per gram, all per litre, or all for the whole sample."
+            )
+        waiting = dict(enumerate(self.readings))
+        while waiting:
+            ready = (k for k, item in waiting.items() if self._is_ready(item))
+            if (k := next(ready, None)) is None:
+                k = min(waiting)
+                self.anchors.append(waiting[k].nuclides[1])
+                anchor = self.chain.position(self.anchors[-1])
+                self._set(anchor, 1.0, waiting[k])
+                self.scales[anchor] = len(self.anchors)
+            self._take(k, waiting.pop(k))
+
+    @property
+    def measured(self) -> np.ndarray:
+        return ~np.isnan(self.atoms)
+
+    def response(self, part: Chain) -> np.ndarray | None:
+        """From the atoms of `part` at the earliest date to what the counts average, if need be."""
+        own = [self.chain.position(name) for name in part.nuclides]
+        timings = list(zip(self.delays[own], self.counting_times[own], strict=True))
+        if not np.any(timings):
+            return None
+        matrices = {timing: _averaged(part, *timing) for timing in set(timings)}
+        return np.stack([matrices[timing][:, j] for j, timing in enumerate(timings)], axis=1)
+
+    def data(
+        self, part: Chain, used: np.ndarray, plain: bool = False
+    ) -> tuple[np.ndarray, Gaussian]:
+        """The `used` atoms (a mask over the whole chain) in the order of `part`, and their noise.
+
+        The noise has the response of the counts, unless it is to be `plain`.
+        """
+        response = None if plain else self.response(part)
+        own = [self.chain.position(name) for name in part.nuclides]
+        atoms, errors = np.where(used, self.atoms, np.nan)[own], (self.errors * used)[:, own]
+        limits = self.limits[own] & used[own]
+        if ((errors != 0).sum(1) > 1).any() and not limits.any():
+            return atoms, Gaussian(cov=errors.T @ errors, response=response)
+        return atoms, Gaussian(
+            sigma=np.hypot.reduce(errors, axis=0, initial=0.0),
+            limit=np.where(limits, atoms, np.nan) if limits.any() else None,
+            response=response,
+        )
+
+    def assumptions(self, absent: np.ndarray) -> list[str]:
+        """Notes on the ancestors that are taken to be `absent` (a mask), and on the counts."""
+        notes = []
+        if names := [self.chain.nuclides[i] for i in np.flatnonzero(absent)]:
+            notes.append(f"Not measured, and taken to be absent: {', '.join(names)}.")
+        if self.delays.any() or self.counting_times.any():
+            notes.append("Times run back from the start of the earliest measurement.")
+        return notes
+
+    def slopes(
+        self, result: Callable[["Sample"], np.ndarray], readings: Any, nuclides: Any
+    ) -> Iterator[tuple[str, int | None, np.ndarray]]:
+        """What one sigma of the `readings`, and of the `nuclides`' half-lives, does to a result.
+
+        Each comes with its name and, for a half-life, its nuclide. A half-life also converts
+        activities to atoms, so it is varied here and not as a rate of the generator.
+        """
+
+        def read_as(k: int, change: float) -> Sample:
+            items = list(self.readings)
+            items[k] = items[k]._replace(value=items[k].value + change)
+            return Sample(self.chain, items)
+
+        def living(i: int, change: float) -> Sample:
+            chain = copy.copy(self.chain)
+            chain.half_lives = chain.half_lives.copy()
+            chain.half_lives[i] += change
+            return Sample(chain, self.readings)
+
+        def slope(vary: Callable[[int, float], Sample], at: int, step: float) -> np.ndarray:
+            with np.errstate(invalid="ignore"):
+                return (result(vary(at, step)) - result(vary(at, -step))) / (2 * step)
+
+        for k in np.flatnonzero(readings):
+            if sigma := (item := self.readings[k]).sigma:
+                step = max(sigma / 1000, 1e-6 * abs(item.value))
+                yield item.name, None, sigma * slope(read_as, k, step)
+        for i in np.flatnonzero(nuclides & (self.chain.half_life_sigmas > 0)):
+            shift = self.chain.half_life_sigmas[i] * slope(
+                living, i, 1e-4 * self.chain.half_lives[i]
+            )
+            yield f"half-life of {self.chain.nuclides[i]}", int(i), shift
+
+    def _is_ready(self, item: Reading) -> bool:
+        known = [self.measured[self.chain.position(name)] for name in item.nuclides]
+        return len(known) == 1 or any(known)
+
+    def _take(self, k: int, item: Reading) -> None:
+        """Work out the one nuclide of a reading that is not yet known."""
+        places = [self.chain.position(name) for name in item.nuclides]
+        if self.measured[places].all():
+            raise InputError(
+                f"{item.name} is given twice, itself or through ratios. Keep one measurement; for "
+                "several samples, add a sample column."
+            )
+        sizes = [
+            self.chain.per_atom(i, unit, item.counting_time)
+            for i, unit in zip(places, item.units, strict=True)
+        ]
+        if not all(sizes):
+            raise InputError(f"{item.nuclides[sizes.index(0)]} is stable; give it in atoms or g.")
+        if len(places) == 1:
+            self._set(places[0], item.value / sizes[0], item)
+            self.errors[k, places[0]], self.limits[places[0]] = item.sigma / sizes[0], item.below
+            return
+        ratio, sigma = np.array([item.value, item.sigma]) * sizes[1] / sizes[0]
+        new, old = places
+        if self.measured[new]:
+            if ratio <= 0 or item.below:
+                raise InputError(f"{item.name} does not tell how much {item.nuclides[1]} there is.")
+            new, old, ratio, sigma = old, new, 1 / ratio, -sigma / ratio**2
+        self._set(new, ratio * self.atoms[old], item)
+        if (self.delays[new], self.counting_times[new]) != (
+            self.delays[old],
+            self.counting_times[old],
+        ):
+            raise InputError(
+                f"{item.name} differs in date or counting time from the other measurement of "
+                f"{self.chain.nuclides[old]}; give amounts instead of ratios."
+            )
+        self.errors[:, new], self.scales[new] = ratio * self.errors[:, old], self.scales[old]
+        self.errors[k, new], self.limits[new] = (
+            sigma * self.atoms[old],
+            item.below or self.limits[old],
+        )
+
+    def _set(self, i: int, atoms: float, item: Reading) -> None:
+        if not abs(atoms) < 1e150:
+            raise InputError(f"{item.name} is {atoms:g} atoms; check its value and unit.")
+        self.atoms[i] = atoms
+        if self.date and not item.date:
+            raise InputError(f"{item.name} has no date; give one for every measurement or none.")
+        if self.date and item.date:
+            self.delays[i] = (item.date - self.date).total_seconds()
+        # Masses and atoms are not counted over an interval.
+        counted = item.units[0].kind in ("activity", "decays")
+        self.counting_times[i] = item.counting_time if counted else 0.0
+
+
+def _averaged(chain: Chain, delay: float, counting_time: float) -> np.ndarray:
+    """The mean of expm(Q t) over a count that starts after `delay`."""
+    G = chain.generator()
+    rates, n = G.rates.to_dense(), G.n
+    waited = exponential(rates, G.loss, delay)
+    if not counting_time:
+        return waited
+    # Each atom moves at the rate 1 / T to a frozen copy of its state, which it leaves at the same
+    # rate. After T the copies hold the mean over the count, divided by e.
+    rate = 1 / counting_time
+    copied = np.block([[rates, rate * np.eye(n)], [np.zeros((n, 2 * n))]])
+    frozen = exponential(copied, np.r_[G.loss, np.full(n, rate)], counting_time)[:n, n:]
+    return waited @ frozen * math.e
