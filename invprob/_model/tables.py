@@ -42,7 +42,9 @@ class Table:
     def error(self, row: int, message: str) -> InputError:
         """An error that names the file and the line of a row."""
         if row == 0 and len(self) > 1:
-            first, second = (any(map(readings, cells)) for cells in self.cells[:2])
+            first, second = (
+                any(readings(c.strip("<%")) for c in cells) for cells in self.cells[:2]
+            )
             message += " If this row holds units, put them in the header." * (second and not first)
         return InputError(f"{self.name}, line {self.lines[row]}: {message}")
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import invprob as ip
 from invprob._model.errors import AccuracyError, ImpossibleError, LimitError
 from invprob._model.generator import Generator
@@ -50,9 +52,16 @@ def date(Q: Generator, data: Measurement, level: float) -> Dating:
 
 
 def _decided_by_rounding(tau: float, rounded: Any, digits: int) -> bool:
-    # Rounding errors cut an exact age short; they cannot explain one that is too long.
-    bound = float(rounded.tau if digits >= ROUNDED_DIGITS else rounded.lower)
-    return tau < bound * (1 - MATERIAL / 10)
+    """Whether rounding cut the exact age short. The fewer the digits, the more proof it takes."""
+    estimate, lower = float(rounded.tau), float(rounded.lower)
+    if estimate < MATERIAL * float(rounded.upper) < np.inf:
+        return False  # both ages are zero, as far as the digits can tell
+    if digits > 1 and tau < rounded.upper == np.inf:
+        return True  # a rounded equilibrium
+    if digits >= ROUNDED_DIGITS:
+        return tau < max(lower * (1 - 1e-9), estimate * (1 - MATERIAL / 10))
+    many = len(rounded.origin) > 8
+    return 3 * tau < estimate if digits == 2 or many else 0 < 10 * tau < lower
 
 
 def digits_note(data: Measurement) -> str:

@@ -12,16 +12,6 @@ from invprob._model.matrix_files import MatrixFile, read_matrix
 
 # However few digits were typed, a row that misses zero by more than this share is a mistake.
 _LARGEST_IMBALANCE = 0.01
-_REMEDIES = {
-    "Generator.from_columns with lossy=True": "--columns with --lossy",
-    "Generator(Q) with lossy=True": "--lossy without --columns",
-    "Generator.from_columns": "--columns (Generator.from_columns in Python)",
-    "Generator(Q, lossy=True)": "--lossy",
-    "use Generator(Q)": "leave out --columns",
-    "Generator.from_rates fills in the diagonal for you": "a blank diagonal is filled in for you",
-    "let Generator.from_rates fill it in": "leave it blank",
-    "invprob.chains.Chain": "invprob chain",
-}
 
 
 @dataclass(frozen=True)
@@ -52,10 +42,7 @@ def read_generator(path: Path, columns: bool, lossy: bool) -> Model:
         with np.errstate(all="ignore"):
             return _model(file, columns, lossy)
     except InputError as error:
-        message = str(error)
-        for python, command in _REMEDIES.items():
-            message = message.replace(python, command)
-        raise InputError(f"{path}: {message}") from None
+        raise InputError(f"{path}: {error}") from None
 
 
 def _model(file: MatrixFile, columns: bool, lossy: bool) -> Model:
@@ -65,6 +52,7 @@ def _model(file: MatrixFile, columns: bool, lossy: bool) -> Model:
     if not matrix.diagonal().any():
         rates = Generator.from_rates(matrix.T if columns else matrix, states=file.states)
         typed = file.rounding is not None and not np.isnan(file.rounding.diagonal()).all()
+        typed = typed and bool(matrix.any())
         return Model(rates, ["The diagonal is zero, so it was filled in from the rates."] * typed)
     notes, rounding = [], 0.0
     if file.rounding is not None:

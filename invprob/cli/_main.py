@@ -1,5 +1,7 @@
 """Finding the subcommands, giving them their shared options, and turning errors into one line."""
 
+import atexit
+import gc
 import inspect
 import os
 import pkgutil
@@ -16,6 +18,7 @@ import typer
 from invprob._model.errors import InputError, InvprobError
 from invprob.cli import _outputs, _terminal
 from invprob.cli._report import Report
+from invprob.cli._wording import for_the_command
 
 _SHARED = {
     "json": (False, bool, "Print JSON instead of tables."),
@@ -29,13 +32,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
         _keep_compiled_code()
+        # Collecting among the imported modules, now and again at exit, takes a fifth of a run.
+        gc.freeze()
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     arguments = list(arguments) or ["--help"]
     try:
         command = typer.main.get_command(_application(arguments[0]))
         return command.main(arguments, "invprob", standalone_mode=False) or 0
     except InvprobError as error:
-        message, status = str(error), 1
+        message, status = for_the_command(str(error)), 1
     except MemoryError:
         message, status = "There is not enough memory for this job.", 1
     except Exception as error:

@@ -58,7 +58,7 @@ def read_measurement(
     below, values = table.marked(column, "<"), spectrum.by_state(typed)
     if np.isnan(values).all():
         raise InputError(f"{table.name} has no values; give at least one.")
-    unseen = [spectrum.states[i] for i in np.flatnonzero(np.isnan(values))]
+    unseen = [spectrum.states[i] for i in np.flatnonzero(np.isnan(values)).tolist()]
     notes = [f"Not measured, and so left free: {listing(unseen)}."] * bool(unseen)
     stated = table.has(SIGMA) and not table.blank(SIGMA).all()
     if not (stated or counts or relative) and (unused := spectrum.unused()):

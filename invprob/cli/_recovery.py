@@ -1,31 +1,43 @@
 """Reports on an earlier spectrum: run backward if the values allow it, else fitted."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 import invprob as ip
 from invprob._evolve.action import push
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.generator import Generator
+from invprob._model.tables import as_label
 from invprob.cli._dating import MATERIAL, ROUNDED_DIGITS, date, digits_note
 from invprob.cli._measurements import Measurement
 from invprob.cli._report import Report
-from invprob.plots._spectra import band, spectra
+from invprob.plots._spectra import spectra
 
 LEVEL = 0.95
 
 
-def recovery(Q: Generator, data: Measurement, t: float, level: float, name: str) -> Report:
-    """The fitted spectrum `t` ago in the column `name`, beside its bounds."""
-    result = ip.recover(Q, data.values, t, noise=data.noise, level=level)
-    estimate, lower, upper = map(np.asarray, (result.estimate, result.lower, result.upper))
-    interval = f"{100 * level:g}% interval"
+def recovery(
+    Q: Generator, data: Measurement, t: float, level: float, name: str, sums: Sequence[str] = ()
+) -> Report:
+    """The fitted spectrum `t` ago in the column `name`, beside its bounds and those of `sums`."""
+    named = {text: _terms(text, data.states) for text in sums}
+    fit = ip.recover(Q, data.values, t, noise=data.noise, level=level, sums=named)
+    spectrum = {"state": data.states, name: fit.estimate, "lower": fit.lower, "upper": fit.upper}
     return Report(
-        result.headline(),
-        {"t": t, "level": level, "precision": data.precision, "consistent": result.consistent},
-        {"spectrum": {"state": data.states, name: estimate, "lower": lower, "upper": upper}},
+        fit.headline(),
+        {"t": t, "level": level, "precision": data.precision, "misfit": fit.misfit},
+        {"spectrum": spectrum, **({"sums": fit.sums} if sums else {})},
         data.notes + [digits_note(data)] * (data.precision == "digits"),
-        lambda: band(data.states, estimate, lower, upper, interval),
+        fit.plot,
     )
+
+
+def _terms(text: str, states: Sequence[Any]) -> list[Any]:
+    known = {str(state): state for state in states}
+    names = [as_label(name.strip()) for name in text.split(",")]
+    return [known.get(name, name) for name in names]
 
 
 def earlier(Q: Generator, data: Measurement, t: float, signed: bool) -> Report:
@@ -75,4 +87,6 @@ def _doubt(Q: Generator, data: Measurement, t: float) -> float:
     deviations = data.noise.readings(data.values)[1]  # type: ignore[union-attr]
     errors = np.sqrt(3) * deviations * np.random.default_rng(0).choice([-1, 1], (8, Q.n))
     moved = np.abs(push(Q, errors, t, inverse=True))
+    if moved.max() <= 2 * np.abs(errors).max():
+        return 0.0  # the answer is about as precise as the values
     return float(np.nan_to_num(moved.max() / (data.values.sum() or 1.0), nan=np.inf))

@@ -58,7 +58,7 @@ class Spectrum:
     def complete(self) -> np.ndarray:
         """The values, where every state must have one."""
         if (self.rows < 0).any():
-            lacking = listing([self.states[i] for i in np.flatnonzero(self.rows < 0)])
+            lacking = listing([self.states[i] for i in np.flatnonzero(self.rows < 0).tolist()])
             raise InputError(
                 f"{self.table.name} has no row for {lacking}; give one (0 for an empty state)."
             )

@@ -1,7 +1,7 @@
 """`invprob posterior`: where the process was, given where it is seen later."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,6 +43,7 @@ def command(
     before = read_spectrum(prior, model.states)
     p, states = before.complete(), before.states
     Q = ip.Generator(model.generator, states=[str(state) for state in states])
+    seen: dict[str, Any]
     if likelihood is None:
         names = [as_label(state.strip()) for state in observed or ()]
         seen = {"observed": names[0]} if len(names) == 1 else {"among": names}

@@ -1,5 +1,9 @@
 """`invprob recover`: the earlier spectrum from imperfect data."""
 
+from typing import Annotated
+
+import typer
+
 from invprob.cli._options import (
     Columns,
     Counts,
@@ -18,6 +22,10 @@ def command(
     generator: GeneratorFile,
     spectrum: SpectrumFile,
     time: Time,
+    sums: Annotated[
+        list[str] | None,
+        typer.Option("--sum", help="States whose total to bound too, such as a,b. Repeatable."),
+    ] = None,
     counts: Counts = False,
     relative: Relative = None,
     exact: Exact = False,
@@ -32,6 +40,6 @@ def command(
 
     model = read_generator(generator, columns, lossy)
     data = read_measurement(spectrum, model, counts, relative, exact)
-    report = recovery(model.labelled(data.states), data, time, level, "estimate")
+    report = recovery(model.labelled(data.states), data, time, level, "estimate", sums or ())
     report.notes += model.notes
     return report

@@ -58,7 +58,7 @@ def test_the_four_state_example():
     ("problem", "form", "truth"),
     [
         (strontium, "{:.4g}", 45.16),
-        (strontium, "{:.6e}", 45.16),
+        (strontium, "{:.5e}", 45.16),
         (diffusion, "{:.4g}", 3.0),
         (diffusion, "{:.4f}", 3.0),
     ],
@@ -70,6 +70,17 @@ def test_rounding_does_not_decide_the_age(problem, form, truth):
     result = answer("age", *FILES)
     assert result["tau"] == pytest.approx(truth, rel=2e-3)
     assert any("digits" in note for note in result["notes"])
+
+
+def test_short_round_values_are_exact():
+    random = np.random.default_rng(1)
+    for _ in range(10):
+        matrix = random.integers(1, 6, (4, 4)) * 1.0
+        matrix -= np.diag(matrix.sum(1))
+        save_generator(matrix)
+        save_spectrum(p := random.integers(1, 10, 4) / 10)
+        result = answer("age", *FILES)
+        assert (p @ linalg.expm(-result["tau"] * matrix)).min() == pytest.approx(0, abs=1e-11)
 
 
 def test_rounding_does_not_decide_the_earlier_spectrum():
@@ -88,6 +99,13 @@ def test_a_stationary_spectrum_has_no_age_and_a_point_has_age_zero():
     assert (result["tau"], result["status"]) == (None, "unbounded")
     save_spectrum([1, 0, 0, 0])
     assert answer("age", *FILES, "--plot", "age.png")["tau"] == 0
+
+
+def test_a_rounded_equilibrium_has_no_upper_bound():
+    save_generator(np.array([[-1.0, 1], [2, -2]]))
+    save_spectrum([0.6667, 0.3333])
+    result = answer("age", *FILES)
+    assert (result["upper"], result["status"]) == (None, "lower bound only")
 
 
 def test_a_sigma_column_and_a_blank_cell():
@@ -123,10 +141,13 @@ def test_backward_and_its_refusal():
 
 
 def test_recover_covers_the_truth():
-    result = answer("recover", "generator.csv", "measured.csv", "-t", 0.1, "--plot", "band.png")
+    result = answer(
+        "recover", "generator.csv", "measured.csv", "-t", 0.1, "--sum", "1, 2", "--plot", "band.png"
+    )
     truth = P @ linalg.expm(-0.1 * Q)
     assert np.all((column(result, "lower") <= truth) & (truth <= column(result, "upper")))
     assert np.all(column(result, "upper") - column(result, "lower") < 0.1)
+    assert result["sums"][0]["lower"] < truth[:2].sum() < result["sums"][0]["upper"]
 
 
 def test_posterior_of_a_state_a_set_and_a_noisy_look():
