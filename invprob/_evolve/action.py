@@ -15,9 +15,11 @@ from invprob._model.errors import LimitError
 from invprob._model.generator import Generator
 from invprob._model.layouts import Layout
 from invprob._model.schedule import Schedule
+from invprob._model.storage import Dense
 
 # Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
 _SMALL_STATES = 64
+_HOST_ENTRIES = 1000
 
 
 def propagator(
@@ -25,7 +27,10 @@ def propagator(
 ) -> Array:
     """expm(Q t), or expm(-Q t), as a dense array. `t` broadcasts against the batch."""
     if isinstance(G, Generator):
-        return _propagator(G.rates.to_dense(), G.loss, t, inverse)
+        rates, t = _matrix(G), _as_array(t)
+        if _stays_on_host(rates, G.loss, t):
+            return dense.exponential(rates, G.loss, t, inverse)
+        return _propagator(rates, G.loss, t, inverse)
     factors = [propagator(piece, span, inverse) for piece, span in G.spans(start, t)]
     total = factors[0]
     for factor in factors[1:]:
@@ -50,10 +55,8 @@ def push(
     """
     if isinstance(G, Generator):
         return _act(G, p, t, False, inverse, entrywise)
-    if start is not None:
-        pieces = G.spans(start, t)
-    else:
-        pieces = G.last(t) if inverse else G.spans(0.0, t)
+    from_end = inverse and start is None
+    pieces = G.last(t) if from_end else G.spans(0.0 if start is None else start, t)
     for piece, span in pieces[:: -1 if inverse else 1]:
         p = _act(piece, p, span, False, inverse, entrywise)
     return p
@@ -69,7 +72,7 @@ def pull(
 
 
 def error_bound(G: Generator | Schedule, t: Array, vectors: int = 1) -> Array:
-    """The absolute error of an `entrywise` action on `vectors` of size 1, beyond 1e-10 of itself."""
+    """What an `entrywise` action on `vectors` of size 1 may miss, beyond 1e-10 of each entry."""
     pieces = G.generators if isinstance(G, Schedule) else (G,)
     bound: Array = 1e-280
     for piece in pieces:
@@ -81,11 +84,16 @@ def error_bound(G: Generator | Schedule, t: Array, vectors: int = 1) -> Array:
 
 
 def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise: bool) -> Array:
-    n, values = G.n, G.rates.values
-    if n <= dense.TINY_STATES or (n <= _SMALL_STATES and np.size(t) <= 2 * math.prod(G.batch)):
-        return _by_propagator(G.rates.to_dense(), G.loss, x, t, pulls, inverse)
+    x, t = _as_array(x), _as_array(t)
+    n = x.shape[-1]
+    if n <= dense.TINY_STATES or (n <= _SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
+        rates = _matrix(G)
+        if not _stays_on_host(rates, G.loss, t):
+            return _by_propagator(rates, G.loss, x, t, pulls, inverse)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return _times(dense.exponential(rates, G.loss, t, inverse), x, pulls)
+    values = G.rates.values
     traced = is_traced(values, G.loss, x, t)
-    x, t = (a if isinstance(a, jax.Array) else np.asarray(a, float) for a in (x, t))
     grouping = _Grouping(G.batch, x.shape[:-1], t.shape, inverse)
     if grouping.is_empty:
         return jnp.zeros((*grouping.batch, n))
@@ -102,6 +110,30 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
         return _on_host(G, layout, grouping, x, t, pulls, entrywise)
     rule = routes.Action(pulls, entrywise, None if is_stiff and G.batch else is_stiff)
     return _grouped(rule, layout, values, G.loss, x, t)
+
+
+def _matrix(G: Generator) -> Array:
+    rates = G.rates
+    return rates.values if type(rates) is Dense else rates.to_dense()
+
+
+def _as_array(value: Any) -> Array:
+    return value if isinstance(value, np.ndarray | jax.Array) else np.asarray(value, float)
+
+
+def _stays_on_host(rates: Array, loss: Array, t: Array) -> bool:
+    """Whether NumPy has the answer before JAX could hand the work to another thread."""
+    if not type(rates) is type(loss) is type(t) is np.ndarray:
+        return False
+    return (rates.ndim == 2 and t.ndim == 0) or 0 < rates.size * t.size <= _HOST_ENTRIES
+
+
+def _times(matrix: Array, x: Array, pulls: bool) -> Array:
+    if matrix.ndim == 2:
+        return x @ (matrix.T if pulls else matrix)
+    return namespace(matrix, x).einsum(
+        "...ij,...j->...i" if pulls else "...ij,...i->...j", matrix, x
+    )
 
 
 class _Grouping:
@@ -176,10 +208,10 @@ def _on_host(
             t = np.minimum(t, horizon)
             if cost(t) == np.inf:
                 raise LimitError(
-                    f"The largest rate times t is {fastest * float(t.max()):.3g}: too many steps for "
-                    f"{G.n:,} states, and no implicit method fits in memory and reaches the accuracy. "
-                    "Use a shorter time or fewer states, merge states that swap quickly, or use "
-                    "stationary for the long run."
+                    f"The largest rate times t is {fastest * float(t.max()):.3g}: too many steps "
+                    f"for {G.n:,} states, and no implicit method fits in memory and reaches the "
+                    "accuracy. Use a shorter time or fewer states, merge states that swap quickly, "
+                    "or use stationary for the long run."
                 )
             rule = routes.Action(pulls, fine, False)
             result = np.asarray(_grouped(rule, layout, values, loss, x[:, None], t))
@@ -191,8 +223,7 @@ def _on_host(
 def _by_propagator(
     rates: Array, loss: Array, x: Array, t: Array, pulls: bool, inverse: bool
 ) -> Array:
-    matrix = _propagator(rates, loss, t, inverse)
-    return jnp.einsum("...ij,...j->...i" if pulls else "...ij,...i->...j", matrix, x)
+    return _times(_propagator(rates, loss, t, inverse), x, pulls)
 
 
 @partial(jax.jit, static_argnums=3)

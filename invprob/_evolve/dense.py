@@ -8,9 +8,7 @@ errors from doubling with each squaring.
 Below `exponential`, a matrix's own axes come first and its batch last, where tiny ones vectorise.
 """
 
-from collections.abc import Callable
 from math import factorial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +22,13 @@ TINY_STATES = 12
 # a step, the polynomial of degree 16 leaves out 0.8^17 / 17! = 6e-17 of each entry.
 _JUMPS_PER_STEP = 0.8
 DEGREE = 16
-_COEFFICIENTS = np.array([1 / factorial(k) for k in range(DEGREE + 1)])
+# Its coefficients four at a time, highest first; only the highest row has a fifth.
+_CUBICS = np.array(
+    [[(j < 4 or k == 12) / factorial(k + j) for j in range(5)] for k in (12, 8, 4, 0)]
+)
 # Beyond this many squarings it pays to look for equilibrium.
 _MANY_SQUARINGS = 12
+_HUGE, _HALVINGS = 1e150, 520
 
 
 def exponential(rates: Array, loss: Array, t: Array, inverse: bool = False) -> Array:
@@ -54,27 +56,38 @@ def power(rates: Array, loss: Array, t: Array, inverse: bool, settle: bool) -> A
 def with_lost_mass(rates: Array, loss: Array, t: Array, inverse: bool, settle: bool) -> Array:
     """`power` with its last state for lost mass, ready for `square`."""
     xp = namespace(rates, loss, t)
-    count = squarings(rates, loss, t, inverse)
-    matrix = first_step(rates, loss, t, count, inverse)
+    jumps, count = _first_step(rates, loss, t, inverse)
+    matrix = _polynomial(jumps) if inverse else _normalised(_polynomial(jumps))
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         done, count, matrix = state
         squared = square(matrix, done < count, inverse)
-        if settle and (xp is jnp or count.max() > done + _MANY_SQUARINGS):
+        if settle and (xp is jnp or done >= _MANY_SQUARINGS):
             moving = (abs(squared - matrix) > 4 * EPS * abs(matrix)).any((0, 1))
-            count = xp.where(moving, count, 0.0)
+            count = xp.where(moving, count, 0)
         return done + 1, count, squared
 
-    return _while(xp, lambda state: (state[0] < state[1]).any(), step, (0, count, matrix))[2]
+    if xp is jnp:
+        return jax.lax.while_loop(lambda s: (s[0] < s[1]).any(), step, (0, count, matrix))[2]
+    state = 0, count, matrix
+    while state[0] < (state[1].max(initial=0) if count.ndim else state[1]):
+        state = step(state)
+    return state[2]
 
 
 def power_pullback(
     rates: Array, loss: Array, t: Array, cotangent: Array, inverse: bool
 ) -> tuple[Array, Array, Array]:
     """The cotangents of `power`'s arguments. Squares are kept a few at a time, and made again."""
-    count = squarings(rates, loss, t, inverse)
-    first, to_arguments = jax.vjp(lambda *a: first_step(*a, count, inverse), rates, loss, t)
-    slots = 32 if first.size < 4096 else 8
+    jumps, to_arguments, count = jax.vjp(
+        lambda *arguments: _first_step(*arguments, inverse), rates, loss, t, has_aux=True
+    )
+    polynomial = _polynomial(jumps)
+    first = polynomial if inverse else _normalised(polynomial)
+    slots = 16 if first.size < 4096 else 8
+
+    def before_normalising(normalised: Array, cotangent: Array) -> Array:
+        return cotangent if inverse else cotangent - _row_sums(cotangent * normalised)
 
     def block(state: tuple[Array, Array]) -> tuple[Array, Array]:
         stop, cotangent = state
@@ -82,14 +95,13 @@ def power_pullback(
 
         def up(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             matrix, kept = state
-            return square(matrix, k < count, inverse), kept.at[k % slots].set(matrix)
+            kept = jax.lax.dynamic_update_index_in_dim(kept, matrix, jnp.maximum(k - start, 0), 0)
+            return square(matrix, k < count, inverse), kept
 
         def down(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             level = stop - 1 - k
             squared, cotangent = state
-            matrix, before = kept[level % slots], cotangent
-            if not inverse:
-                before = before - _row_sums(before * squared)
+            matrix, before = kept[level - start], before_normalising(squared, cotangent)
             turned = matrix.swapaxes(0, 1)
             before = product(turned, before) + product(before, turned)
             return matrix, jnp.where(level < count, before, cotangent)
@@ -99,70 +111,75 @@ def power_pullback(
 
     padded = jnp.pad(cotangent, [(0, 1), (0, 1)] + [(0, 0)] * t.ndim)
     top = count.max().astype(int)
-    return to_arguments(jax.lax.while_loop(lambda state: state[0] > 0, block, (top, padded))[1])
+    cotangent = jax.lax.while_loop(lambda state: state[0] > 0, block, (top, padded))[1]
+    if not inverse:
+        cotangent = before_normalising(first, cotangent) / _row_sums(polynomial)
+    # The transpose of a polynomial's derivative is its derivative at the transpose.
+    return to_arguments(jax.jvp(_polynomial, (jumps.swapaxes(0, 1),), (cotangent,))[1])
 
 
-def squarings(rates: Array, loss: Array, t: Array, inverse: bool = False) -> Array:
-    """How often to halve `t`. It is worked out in logarithms, as λt may overflow."""
-    xp = namespace(rates, loss, t)
-    fastest = _constant((rates.sum(1) + loss).max(0))
-    jumps = xp.logaddexp2(xp.log2(fastest) + xp.log2(_constant(t)), np.log2(len(loss)))
-    count = xp.ceil(jumps - np.log2(_JUMPS_PER_STEP)) + inverse
-    return xp.where(count < np.inf, count, 0.0)
-
-
-def first_step(rates: Array, loss: Array, t: Array, count: Array, inverse: bool) -> Array:
-    """The propagator over t / 2^count, with a last state for lost mass."""
-    xp = namespace(rates, loss, t)
-    jumps = jump_matrix(rates, loss, t, count, inverse)
-    identity = _identity(jumps)
-    second = product(jumps, jumps)
-    third, fourth = product(second, jumps), product(second, second)
-
-    def cubic(k: int) -> Array:
-        c = _COEFFICIENTS[k:]
-        return c[0] * identity + c[1] * jumps + c[2] * second + c[3] * third
-
-    total = cubic(12) + _COEFFICIENTS[16] * fourth
-    for k in (8, 4, 0):
-        total = cubic(k) + product(total, fourth)
-    return total if inverse else total * xp.reciprocal(_row_sums(total))
-
-
-def jump_matrix(rates: Array, loss: Array, t: Array, count: Array, inverse: bool) -> Array:
-    """(Q + λI) h, or -Q h, for h = t / 2^count, with a last state for lost mass."""
-    xp = namespace(rates, loss, t)
+def _first_step(rates: Array, loss: Array, t: Array, inverse: bool) -> tuple[Array, Array]:
+    """(Q + λI) h, or -Q h, with a last state for lost mass; and the count in h = t / 2^count."""
+    xp, n = namespace(rates, loss, t), len(loss)
     leaving = xp.concatenate([rates, loss[:, None]], axis=1)
-    leaving = xp.concatenate([leaving, xp.zeros_like(leaving[:1])])
-    # Neither h nor 2^-count need be a normal number, so the scaling comes in parts.
-    third = count // 3
-    part = 0.5**third
-    early = xp.where(t < 1e-100, part, 1.0)
-    leaving = (leaving * early) * (t * (part / early) * part * 0.5 ** (count - 2 * third))
+    leaving = xp.concatenate([leaving, xp.zeros((1, *leaving.shape[1:]))])
     exits = _row_sums(leaving)
-    if inverse:
-        return exits * _identity(leaving) - leaving
-    return leaving + (_constant(exits.max(0)) - exits) * _identity(leaving)
+    fastest, time = _constant(exits.max((0, 1))), _constant(t)
+    # A huge rate or time is halved ahead, or λt could overflow and h underflow.
+    a, b = ((value > _HUGE) * 0.5**_HALVINGS + (value <= _HUGE) for value in (fastest, time))
+    steps = ((fastest * a) * (time * b) + n * a * b) * ((1 + inverse) / _JUMPS_PER_STEP)
+    fraction, count = xp.frexp(steps)
+    count = (steps < np.inf) * (count + _HALVINGS * (a < 1) + _HALVINGS * (b < 1))
+    identity = _identity(leaving)
+    shifted = exits * identity - leaving if inverse else leaving + (fastest - exits) * identity
+    return (shifted * a) * ((t * b) * (fraction / steps)), count
+
+
+def _polynomial(jumps: Array) -> Array:
+    """Taylor's polynomial of the exponential: cubics, combined by powers of the fourth power."""
+    identity = _identity(jumps)
+    if jumps.ndim == 2 or isinstance(jumps, np.ndarray):
+        second = product(jumps, jumps)
+        fourth = product(second, second)
+        powers = [identity + 0 * jumps, jumps, second, product(second, jumps), fourth]
+        cubics = _CUBICS @ namespace(jumps).asarray(powers).reshape(5, -1)
+        total, *lower = cubics.reshape(4, *jumps.shape)
+        for cubic in lower:
+            total = cubic + product(total, fourth)
+        return total
+
+    # XLA takes minutes over a chain of products that are written out, and no time over a loop.
+    higher = jax.lax.scan(lambda x, _: (product(x, jumps),) * 2, jumps, length=3)[1]
+
+    def horner(total: Array, c: Array) -> tuple[Array, None]:
+        return combined(c) + product(total, higher[2]), None
+
+    def combined(c: Array) -> Array:
+        return c[0] * identity + c[1] * jumps + c[2] * higher[0] + c[3] * higher[1]
+
+    return jax.lax.scan(horner, combined(_CUBICS[0]) + _CUBICS[0, 4] * higher[2], _CUBICS[1:])[0]
 
 
 def square(matrix: Array, wanted: Array, inverse: bool) -> Array:
     """The propagator over twice the time, for the items of the batch where it is `wanted`."""
-    xp = namespace(matrix)
-    squared = product(matrix, matrix)
-    if not inverse:
-        squared = squared * xp.reciprocal(_row_sums(squared))
-    return squared if matrix.ndim == 2 else xp.where(wanted, squared, matrix)
+    squared = product(matrix, matrix) if inverse else _normalised(product(matrix, matrix))
+    return squared if matrix.ndim == 2 else namespace(matrix).where(wanted, squared, matrix)
 
 
 def product(a: Array, b: Array) -> Array:
     """The matrix product over the first two axes."""
-    xp = namespace(a, b)
     if a.ndim == 2:
         return a @ b
+    xp = namespace(a, b)
     if xp is jnp and len(a) <= TINY_STATES + 1:
         return sum(a[:, k, None] * b[k] for k in range(len(a)))
     a, b = (xp.moveaxis(matrix, (0, 1), (-2, -1)) for matrix in (a, b))
     return xp.moveaxis(a @ b, (-2, -1), (0, 1))
+
+
+def _normalised(matrix: Array) -> Array:
+    sums = _row_sums(matrix)
+    return matrix / sums if matrix.ndim == 2 else matrix * (1 / sums)
 
 
 def _row_sums(matrix: Array) -> Array:
@@ -176,11 +193,3 @@ def _identity(like: Array) -> Array:
 
 def _constant(value: Array) -> Array:
     return jax.lax.stop_gradient(value) if isinstance(value, jax.Array) else value
-
-
-def _while(xp: Any, going: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
-    if xp is jnp:
-        return jax.lax.while_loop(going, step, state)
-    while going(state):
-        state = step(state)
-    return state

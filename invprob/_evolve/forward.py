@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.action import propagator, push
-from invprob._model.arrays import Array, batch_shape, checked, is_pandas
-from invprob._model.errors import AccuracyError, LimitError
+from invprob._model.arrays import Array, batch_shape, checked, is_pandas, is_traced, namespace
+from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.labels import like_input
 from invprob._model.schedule import Schedule, as_process
@@ -36,18 +36,18 @@ def forward(Q: Any, p: Any, t: Any) -> Any:
             with many times gives a row for each time.
 
     Returns:
-        An array, or a Series or DataFrame if pandas came in.
+        A NumPy array, a JAX array if one came in, or a Series or DataFrame if pandas did.
     """
     G = as_process(Q)
     spectrum, states = as_spectrum(
         p, G.states, G.n, missing=0.0 if isinstance(p, Mapping) else None
     )
-    times = as_time(t)
+    times = as_time(_by_row(t, p))
     if times.ndim or spectrum.ndim > 1 or G.batch:
         _check_size(batch_shape(Q=G.batch, p=spectrum.shape[:-1], t=times.shape), G.n)
-    result = push(G, spectrum, times)
+    result = _like(push(G, spectrum, times), G, Q, p, t)
     rows = times if spectrum.ndim == 1 and isinstance(times, np.ndarray) else None
-    return like_input(result, states, p, Q, index=rows)
+    return like_input(result, states, p, Q, t, index=rows)
 
 
 def transition(Q: Any, t: Any, *, inverse: bool = False) -> Any:
@@ -73,11 +73,32 @@ def transition(Q: Any, t: Any, *, inverse: bool = False) -> Any:
         )
     if times.ndim or G.batch:
         _check_size(batch_shape(Q=G.batch, t=times.shape), G.n**2)
-    matrix = _inverse(G, times) if inverse else propagator(G, times)
+    matrix = _like(_inverse(G, times) if inverse else propagator(G, times), G, Q, t)
     if not is_pandas(Q) or matrix.ndim > 2:
         return matrix
     frame = like_input(matrix, G.states, Q)
     return frame.set_axis(frame.columns) if is_pandas(frame) else frame
+
+
+def _like(result: Array, G: Generator | Schedule, *given: Any) -> Array:
+    """A JAX array if one came in, else a NumPy array, whichever of the two did the work."""
+    if isinstance(result, np.ndarray):
+        return jnp.asarray(result) if namespace(*given) is jnp else result
+    if is_traced(result) or namespace(*given, *jax.tree.leaves(G)) is jnp:
+        return result
+    return np.array(result)
+
+
+def _by_row(t: Any, p: Any) -> Any:
+    """A Series of times in the order of the rows of a DataFrame of spectra."""
+    if not (is_pandas(t) and is_pandas(p)) or (t.ndim, p.ndim) != (1, 2) or t.index.equals(p.index):
+        return t
+    if not (t.index.is_unique and p.index.isin(t.index).all()):
+        raise InputError(
+            "t is a Series without exactly one time for each row label of p. Give it p's index, "
+            "or pass a list to match by position."
+        )
+    return t.loc[p.index]
 
 
 def _inverse(G: Generator | Schedule, t: Array) -> Array:

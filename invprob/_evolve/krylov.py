@@ -52,7 +52,7 @@ class Solver:
     def spaces(
         self, resolvent: Resolvent, x: np.ndarray, pulls: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float, bool]]:
-        """Arnoldi's basis from the solve of `x`, its matrix, that solve's length, and if complete."""
+        """Growing from the solve of `x`: a basis, its matrix, that solve's length, if complete."""
         n = len(x)
         sizes = [size for size in _SIZES if size * n <= _BASIS_ENTRIES or size <= 44]
         basis, H = np.empty((sizes[-1] + 1, n)), np.zeros((sizes[-1] + 1, sizes[-1]))
@@ -110,7 +110,7 @@ class Solver:
     def _step(
         self, resolvent: Resolvent, x: np.ndarray, gap: float, span: float, pulls: bool
     ) -> tuple[float, float, np.ndarray, np.ndarray, float]:
-        """How far of `span` a space gets, its error, and the space. The next output is `gap` away."""
+        """How much of `span` a space covers, its error, and the space; `gap` is the next output."""
 
         def size(vectors: np.ndarray) -> np.ndarray:
             return abs(vectors).max(-1) if pulls else abs(vectors).sum(-1)

@@ -171,7 +171,7 @@ class Inverse(Rule):
         return inputs[2].shape[-2], 1, layout.n
 
     def value(self, layout: Any, inputs: Any) -> tuple[Array, Array]:
-        values, loss, x, t = inputs
+        values, loss, _, t = inputs
         jumps = (layout.row_sums(values) + loss).max() * jnp.where(t >= 0, t, 0.0)
         steps = jnp.floor(jnp.where(jumps <= MOST_INVERSE_JUMPS, jumps, 0.0).max() / 1.5) + 1
         return self.again(layout, inputs, steps), steps
@@ -244,4 +244,4 @@ class Propagator(Rule):
         n = inputs[0].shape[-1]
         if jax.default_backend() != "cpu":
             return math.ceil(2**24 / n**2)
-        return 128 if n <= dense.TINY_STATES else 1
+        return 64 if n <= dense.TINY_STATES else 1

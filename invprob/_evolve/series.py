@@ -80,7 +80,7 @@ class Series:
         return abs(x).max(-1) if self.pulls else abs(x).sum(-1)
 
     def total(self, x: Array, entrywise: bool, steps: Array | None = None) -> tuple[Array, Array]:
-        """The sum, and how many terms its derivatives need. Given `steps`, it takes just so many."""
+        """The sum, and the terms that its derivatives need. Given `steps`, it takes so many."""
         chain = self._chain(self.values, self.loss, self.pulls)
         times = self.mean.shape[1]
         few = times <= FEW_TIMES

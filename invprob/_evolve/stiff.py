@@ -69,7 +69,7 @@ def attempt(
     flows = Flows(n, *map(np.asarray, network), rates)
     with np.errstate(all="ignore"):
         try:
-            solver = Solver(flows, min(series_cost, MOST_WORK))
+            solver = Solver(flows, min(float(series_cost), MOST_WORK))
             clipped = np.minimum(t, _FOR_EVER / flows.fastest)
             rows = [solver.evolve(*row, pulls) for row in zip(x, clipped, strict=True)]
         except (Unsolved, np.linalg.LinAlgError):
