@@ -4,9 +4,8 @@ site_description: Inverse probability for Markov processes
 docs_dir: docs
 use_directory_urls: false
 theme:
-  name: material
-  font: false
-  features: [content.code.copy]
+  name: readthedocs
+  highlightjs: false
 validation:
   anchors: warn
   unrecognized_links: warn

@@ -21,14 +21,15 @@ LAYERS = [
     {"__main__"},
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
-# A result's .plot() imports the plots when it is called.
-EXCEPTIONS = {("_model/results.py", "plots")}
 MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.FunctionDef) and node.name == "plot":
+            # A .plot() method may import the plots when it is called.
+            node.body = [n for n in node.body if getattr(n, "module", "") != "invprob.plots"]
+        elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
@@ -47,11 +48,11 @@ def test_imports_point_down():
         file = path.relative_to(PACKAGE).as_posix()
         own = file.split("/")[0].removesuffix(".py")
         for name in imports(path):
-            if name.split(".")[0] != "invprob" or (file, part_of(name)) in EXCEPTIONS:
+            if name.split(".")[0] != "invprob":
                 continue
             if part_of(name) != own and HEIGHT[part_of(name)] >= HEIGHT[own]:
                 upward.append((file, name))
-    assert upward == []
+    assert not upward, "\n".join(map(str, upward))
 
 
 def test_only_public_names_of_jax_and_equinox_are_imported():
