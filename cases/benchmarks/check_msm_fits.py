@@ -54,7 +54,7 @@ def check_panel(name: str, case: dict[str, Any], folder: Path) -> bool:
     ours = fit.panel(pd.read_csv(folder / spec["data"]), **options(name, spec))
     seconds = time.perf_counter() - began
     at = tuple((np.array(spec["transitions"]) - 1).T)
-    rates = ours.rates().to_frame()
+    rates = ours.rates(None if spec["change_points"] else spec["covariate_centres"]).to_frame()
     changing = bool(spec["change_points"])
     rate = rates["estimate"] / np.array(theirs["Q_at_zero" if changing else "Q_at_centres"])[at]
     errors = [] if changing else [rates["se"] / np.array(theirs["Q_at_centres_se"])[at]]

@@ -35,7 +35,7 @@ class Design:
         self.names: list[str] = []
 
     def learn(self, table: Table, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The centred columns at `rows`, (columns, rows); centres are means under `weights`."""
+        """The centred columns at `rows`; centres are means under `weights`, or 0."""
         columns: dict[str, np.ndarray] = {}
         self._specs = {}
         frame = pd.DataFrame({v: _tidy(table.column(v).iloc[rows]) for v in self.variables})
@@ -55,13 +55,17 @@ class Design:
             table.refuse(rows[at], fault)
         # A constant column must come out as exactly zero, not as rounding to be scaled up.
         self.centres = values[:, 0] + (values - values[:, :1]) @ weights / weights.sum()
+        # An indicator stays at its reference level: the mean of a rare one would carry its
+        # effect, which is often infinite, into the baseline.
+        indicator = ((values == 0) | (values == 1)).all(1) & ~values.all(1)
+        self.centres[indicator] = 0.0
         values -= self.centres[:, None]
-        spreads = np.sqrt(values**2 @ weights / weights.sum())
-        self.spreads = np.where(spreads > 0, spreads, 1.0)
+        spreads = np.maximum(np.sqrt(values**2 @ weights / weights.sum()), abs(values).max(1) / 8)
+        self.spreads = np.where(indicator | (spreads == 0), 1.0, spreads)
         return values
 
     def at(self, covariates: Any) -> np.ndarray:
-        """The centred columns for `{variable: value}`; what is not given stays at its mean."""
+        """The centred columns for `{variable: value}`; what is not given stays at its centre."""
         if not (covariates is None or isinstance(covariates, Mapping | pd.Series)):
             raise InputError('covariates must be a mapping, such as {"age": 50}.')
         given = {} if covariates is None else dict(covariates)

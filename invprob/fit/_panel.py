@@ -28,7 +28,7 @@ from invprob.fit._visits import Columns, as_table, read_visits
 class PanelModel(Model):
     """A multi-state model of panel data, ready to fit. `fit.panel` takes the same arguments.
 
-    Its parameter vector holds log rates (at the covariates' means), log hazard ratios, log odds,
+    Its parameter vector holds log rates (at the covariates' centres), log hazard ratios, log odds,
     and the outcomes' locations and log spreads, in the order of `names`.
 
     Args:
@@ -155,7 +155,7 @@ class PanelModel(Model):
         return f"Panel of {real:,} rows from {subjects:,} subjects"
 
     def remarks(self) -> list[str]:
-        notes = [f"Left out: {count:,} rows {why}." for why, count in self.table.dropped.items()]
+        notes = self.table.losses()
         seen = self.sighting.measured | self.sighting.errors.any(1)
         seen[self.visits.code[self.visits.code < self.scheme.n]] = True
         notes += [
@@ -166,7 +166,7 @@ class PanelModel(Model):
                 f"{name} = {x:.5g}" for name, x in zip(design.names, design.centres, strict=True)
             ]
             what = "Rates" if design is self.effects else "Outcomes"
-            notes += [f"{what} are at the covariates' means: {', '.join(means)}."] * bool(means)
+            notes += [f"{what} are given at {', '.join(means)}."] * bool(means)
         return notes + ["Rates are those before the first change point."] * bool(
             len(self.clock.points)
         )

@@ -62,8 +62,8 @@ class PanelFit(RatesFit):
         recorded = np.where(visits.code < model.scheme.n, visits.code, -1)
         counts = observed_counts(model, path if model.sighting.family else recorded, times)
         cohort, subjects = Cohort(model, laws, times), counts.sum(1)
-        columns = self._uncertainty.of(cohort.expected, cohort.roughly).natural(
-            "logit", self._level(level)
+        columns = self._uncertainty.predicted(
+            cohort.expected, "logit", self._level(level), cohort.roughly
         )
         columns["observed"] = counts / np.where(subjects > 0, subjects, np.nan)[:, None]
         index = pd.Index(times, name="time")

@@ -18,9 +18,9 @@ from invprob.fit._result import Estimates, Fit, labelled
 class RatesFit(Fit):
     """Fitted rates between states.
 
-    In every method, `covariates` is `{variable: value}`, and what it leaves out stays at its mean.
-    `at` is a time on the data's clock. It matters only if rates change at given times, and is by
-    default the earliest visit.
+    In every method, `covariates` is `{variable: value}`, and what it leaves out stays at its
+    centre: the mean of a number, 0 for an indicator, the first level of a category. `at` is a time
+    on the data's clock, by default the earliest visit; it matters only with change points.
     """
 
     @property
@@ -30,7 +30,7 @@ class RatesFit(Fit):
 
     @property
     def generator(self) -> Generator:
-        """The generator at the covariates' means, before any change point."""
+        """The generator at the covariates' centres, before any change point."""
         course = Course(self.model, self.theta, self.model.effects.at(None)[None])
         return Generator.from_rates(course.rates(0)[0], states=self.states)
 
@@ -126,7 +126,7 @@ class RatesFit(Fit):
         def function(theta: np.ndarray) -> np.ndarray:
             return values(Course(self.model, theta, row)).reshape(*theta.shape[:-1], -1)
 
-        columns = self._uncertainty.of(function).natural(link, self._level(level))
+        columns = self._uncertainty.predicted(function, link, self._level(level))
         return Estimates(title, **labelled(columns, *axes))
 
     def _axis(self, name: str = "state") -> pd.Index:

@@ -60,8 +60,8 @@ class Fit(Result):
     def __init__(self, model: Any, level: float, progress: Progress | None) -> None:
         normal_quantile(level)
         self.model, self.level, self._optimum = model, level, model.search(progress)
-        point, self.converged = self._optimum[:2]
-        self.theta, self.loglik = point.x * model.scale, point.value * model.unit
+        point, self.converged = self._optimum
+        self.theta, self.loglik = point.x * model.scale, float(point.value * model.unit)
         self._uncertainty = Uncertainty(model, point)
         self._table = self._uncertainty.of(model.reported)
         if not self.converged:

@@ -44,7 +44,8 @@ class Uncertainty:
         self.x, self.scale, self.start = point.x, model.scale, model.start
         values, axes = np.linalg.eigh(np.asarray(point.information))
         informed = values > max(FLAT, 1e-13 * values.max(initial=0.0))
-        self._unit = model.unit
+        self._model, self._top, self._unit = model, point.value, model.unit
+        self._edges: dict[float, np.ndarray] = {}
         self._root = axes[:, informed] / np.sqrt(values[informed] * model.unit)
         self._flat = axes[:, ~informed]
         # A parameter that was set to zero has no further to go than any other runaway.
@@ -65,6 +66,43 @@ class Uncertainty:
             pushed = ends & (abs((rough or function)(self.start)) != -NEVER)
             blind, runaway = blind | pushed, np.where(pushed, np.sign(value), runaway)
         return Spread(value, np.where(blind, np.nan, se), runaway)
+
+    def predicted(
+        self, function: Function, link: str, level: float, rough: Function | None = None
+    ) -> dict[str, np.ndarray]:
+        """`function`'s estimates and intervals, on their natural scale.
+
+        The delta method takes a parameter on a boundary as known. So each interval is widened to
+        the values that it takes as such a parameter comes back as far as the likelihood allows.
+        """
+        spread = self.of(function, rough)
+        columns = spread.natural(link, level)
+        if level not in self._edges:
+            self._edges[level] = self._retreats(normal_quantile(level) ** 2 / (2 * self._unit))
+        for theta in self._edges[level]:
+            value = unlinked(function(theta), link)[0]
+            columns["lower"] = np.minimum(columns["lower"], value)
+            columns["upper"] = np.maximum(columns["upper"], value)
+        return columns
+
+    def _retreats(self, fall: float) -> np.ndarray:
+        """For each parameter on a boundary, `theta` with it moved back until the fit is `fall` worse."""
+        found, home = [], self.start / self.scale
+        runaway = self.of(lambda theta: theta).runaway
+        for k in np.flatnonzero(runaway):
+            x, step, bracketed = self.x.copy(), -runaway[k], False
+            x[k] = np.clip(x[k], home[k] - 2 * RUNAWAY, np.inf) if x[k] < NEVER / 2 else x[k]
+            for _ in range(60):
+                trial = np.where(np.arange(len(x)) == k, x + step, x)
+                within = self._top - self._model.point(trial, False).value < fall
+                x, bracketed = trial if within else x, bracketed or not within
+                if (
+                    abs(step := step / (1 + bracketed)) < 0.01
+                    or -runaway[k] * (x[k] - home[k]) > RUNAWAY
+                ):
+                    break
+            found.append(x * self.scale)
+        return np.array(found)
 
     @property
     def covariance(self) -> np.ndarray:

@@ -130,6 +130,10 @@ class Table:
         self.dropped[reason] = self.dropped.get(reason, 0) + int((~wanted).sum())
         return items[wanted]
 
+    def losses(self) -> list[str]:
+        """A sentence for each reason for which rows were dropped."""
+        return [f"Rows dropped for {why}: {count:,}." for why, count in self.dropped.items()]
+
     def present(self, *names: Any) -> np.ndarray:
         """The rows in which none of these columns is missing."""
         present = np.ones(len(self.data), dtype=bool)
@@ -165,7 +169,7 @@ def read_visits(table: Table, scheme: Scheme, sighting: Sighting, clock: Clock) 
     rows = np.arange(len(table.data))
     needed = [names.subject, names.time, names.state]
     needed += [] if names.weights is None else [names.weights]
-    rows = table.keep(rows, table.present(*needed), "with missing values")
+    rows = table.keep(rows, table.present(*needed), "missing values")
     rows, weight = _weighted(table, rows)
     time, dated = as_numbers(table.column(names.time))
     time = time[rows]
@@ -184,13 +188,10 @@ def read_visits(table: Table, scheme: Scheme, sighting: Sighting, clock: Clock) 
     _check_deaths(table, visits, scheme)
     complete = table.present(*names.at_start)[visits.row] | visits.last
     complete &= table.present(*names.at_visit)[visits.row] | np.isnan(visits.value)
-    visits = table.keep(visits, complete, "with missing values")
-    visits = table.keep(visits, ~(visits.first & visits.last), "of subjects seen only once")
+    visits = table.keep(visits, complete, "missing values")
+    visits = table.keep(visits, ~(visits.first & visits.last), "subjects seen only once")
     if not len(visits):
-        reasons = "".join(
-            f" {count} rows {why} were left out." for why, count in table.dropped.items()
-        )
-        raise InputError(f"No subject has two usable visits, so there is nothing to fit.{reasons}")
+        raise InputError(" ".join(["No subject has two usable visits to fit.", *table.losses()]))
     if dated and not clock.calendar:
         visits = replace(visits, time=visits.time - visits.time[visits.opening])
     if not sighting.hidden:
@@ -208,7 +209,7 @@ def _weighted(table: Table, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     )
     subjects = table.column(table.columns.subject).iloc[rows]
     counted = subjects.isin(subjects[weight[rows] > 0]).to_numpy()
-    rows = table.keep(rows, counted, "of subjects of weight 0")
+    rows = table.keep(rows, counted, "subjects of weight 0")
     return rows, weight[rows]
 
 
@@ -256,7 +257,7 @@ def _without_repeats(table: Table, visits: Visits) -> Visits:
             f"{table.cell(names.state, row)}, but {table.place(other)} has "
             f"{table.cell(names.state, other)}. Remove one, or correct its time.",
         )
-    return table.keep(visits, ~again, "that repeat another")
+    return table.keep(visits, ~again, "repeated rows")
 
 
 def _check_deaths(table: Table, visits: Visits, scheme: Scheme) -> None:
