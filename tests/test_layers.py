@@ -25,20 +25,23 @@ MODULES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.FunctionDef) and node.name == "plot":
-            # A .plot() method may import the plots when it is called.
-            node.body = [n for n in node.body if getattr(n, "module", "") != "invprob.plots"]
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+    """The dotted names that a module imports, or takes from `ip`, outside its plot methods."""
+    nodes = [ast.parse(path.read_text(encoding="utf-8"))]
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name != "invprob")
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in ("ip", "invprob"):
+            yield f"invprob.{node.attr}"
+        if not (isinstance(node, ast.FunctionDef) and node.name == "plot"):
+            nodes.extend(ast.iter_child_nodes(node))
 
 
 def part_of(name):
-    """The subpackage behind a dotted name. The package itself reaches as high as the fields."""
-    attribute = [*name.split("."), "fit"][1]
+    """The subpackage behind a dotted name."""
+    attribute = name.split(".")[1]
     return invprob._HOMES.get(attribute, attribute).split(".")[0]
 
 

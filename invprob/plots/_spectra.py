@@ -48,5 +48,5 @@ def _finished(ax: Any, states: Sequence[Any], quantity: str) -> Any:
     slant = {"rotation": 40, "ha": "right"} if sum(map(len, names)) > 45 else {}
     ax.set_xticks(ticks, names, **slant)
     ax.set(xlabel="state", ylabel=quantity)
-    ax.legend(frameon=False)
+    ax.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
