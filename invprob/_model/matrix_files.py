@@ -108,7 +108,9 @@ def _from_grid(sheet: Sheet) -> MatrixFile:
 def _groups_columns(top: np.ndarray, below: np.ndarray) -> bool:
     """Whether the states' names are in the second row, under a heading such as "to"."""
     states = _labels(below[1:, 0])
-    return bool(states) and states <= _labels(below[0, 1:]) and not states <= _labels(top)
+    return (
+        not readings(below[0, 0]) and states <= _labels(below[0, 1:]) and not states <= _labels(top)
+    )
 
 
 def _labels(cells: np.ndarray) -> set[str]:

@@ -120,12 +120,20 @@ class Table:
         return sigma * np.where(self.marked(column, "%"), np.abs(values), plain)
 
     def values(self, column: Column) -> np.ndarray:
-        """Floats (NaN where blank) if most cells are numbers, else text (None where empty)."""
+        """Floats (NaN where blank) if most cells are numbers, else categories (None where empty)."""
         cells = self.cells[:, self.position(column)]
         sample = [cell for cell in cells[:: 1 + len(cells) // 1000] if cell.lower() not in MISSING]
         if 2 * sum(bool(readings(cell)) for cell in sample) > len(sample):
             return self.numbers(column, blank=np.nan)
         text = self.text(column, blank=True)
+        spellings: dict[str, str] = {}
+        for label in dict.fromkeys(text.tolist()):
+            word = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            # Two letters that differ in case may be genotypes.
+            distinct = word in MISSING or (len(word) == 2 and word != "no")
+            if not distinct and spellings.setdefault(word, label) != label:
+                both = f"{self._called(column)} has both {spellings[word]!r} and {label!r}"
+                raise self.error(text.tolist().index(label), f"{both}; spell them alike or apart.")
         text[~text.astype(bool)] = None
         return text
 

@@ -95,7 +95,8 @@ def _reporting(command: Callable[..., Report]) -> Callable[..., None]:
     """`command` with the options --json, --output and --plot."""
 
     def run(json: bool, output: Path | None, plot: Path | None, **options: Any) -> None:
-        _outputs.check(output, plot, [path for path in options.values() if isinstance(path, Path)])
+        inputs = [item for item in jax.tree.leaves(options) if isinstance(item, Path)]
+        _outputs.check(output, plot, inputs)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
             warnings.simplefilter("default", UserWarning)

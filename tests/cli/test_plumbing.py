@@ -59,6 +59,7 @@ def test_an_input_is_never_overwritten():
     Path("link.csv").symlink_to("spectrum.csv")
     for name in ("spectrum.csv", "./link.csv"):
         assert "input" in refusal(*FORWARD, "--output", name)
+    assert "input" in refusal("energy", "spectrum.csv", "--output", "spectrum.csv")
     assert Path("spectrum.csv").read_bytes() == before
 
 

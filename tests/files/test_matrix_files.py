@@ -58,6 +58,12 @@ def test_a_faulty_matrix_is_refused(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_equal_entries_are_not_taken_for_labels(tmp_path):
+    for text in ("a,b\n0.5,0.5\n0.5,0.5\n", "b,a,\n0.5,0.5,a\n0.5,0.5,b\n"):
+        file = read(tmp_path, text)
+        assert file.states == ("a", "b") and (file.values == 0.5).all()
+
+
 def test_matrix_market_and_numpy_files(tmp_path):
     io.mmwrite(tmp_path / "sparse.mtx", sparse.coo_array(Q))
     io.mmwrite(tmp_path / "dense.mtx", Q)

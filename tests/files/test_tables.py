@@ -133,6 +133,13 @@ def test_digits_units_limits_and_kinds(saved):
     np.testing.assert_array_equal(table.values("sigma"), [10, np.nan, 50, 1])
 
 
+def test_categories_that_differ_by_a_slip_are_refused(saved):
+    table = read_table(saved("sex,gene\nmale,Aa\nfemale,aa\nMale,AA\n"))
+    assert list(table.values("gene")) == ["Aa", "aa", "AA"]
+    with pytest.raises(InputError, match=r"line 4.*'male' and 'Male'"):
+        table.values("sex")
+
+
 def test_limits_are_refused(saved, monkeypatch):
     monkeypatch.setattr(sheets, "MAX_CELLS", 100)
     with pytest.raises(LimitError, match="cells"):
