@@ -41,7 +41,7 @@ class Elapsed(Moves):
     def error(self) -> Array:
         if self.table is not None:
             return _MATRIX_ERROR
-        return action.error_bound(self.process, jax.lax.stop_gradient(self.spans).max())
+        return action.error_bound(self.process, jax.lax.stop_gradient(self.spans).max(initial=0.0))
 
     def logged(self) -> Moves:
         n = self.process.n

@@ -3,16 +3,30 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._model.arrays import Array, checked, concrete, is_traced, namespace, real_array
-from invprob._model.errors import InputError
+from invprob._evolve.action import push
+from invprob._model.arrays import (
+    EPS,
+    TINY,
+    Array,
+    checked,
+    concrete,
+    is_traced,
+    namespace,
+    real_array,
+)
+from invprob._model.errors import AccuracyError, InputError
 from invprob._model.generator import Generator
 from invprob._model.labels import States, label, positions
 from invprob._model.matrices import in_batch
 from invprob._model.schedule import Schedule
 from invprob._model.spectra import aligned, as_spectrum
+
+# The share of the evidence that may come from rounding in a prior that was run backward.
+_FIRM = 1e-6
 
 
 def as_prior(prior: Any, G: Generator | Schedule) -> tuple[Array, States]:
@@ -35,17 +49,52 @@ def as_instant(time: Any, name: str) -> Array:
 
 
 def prior_by(G: Generator | Schedule, prior: Array, given: Array, needed: Array) -> Any:
-    """The prior at time `given`, or run back to `needed` if that is earlier; and its time."""
+    """The prior at time `given`, or run back to `needed` if that is earlier; and its time.
+
+    The third value is that prior plus the rounding errors of running back, if they could matter.
+    """
     # Only a time after 0 can be late, so a known time of 0 settles it even if `needed` is traced.
+    if not is_traced(given) and not (given > 0).any():
+        return prior, given, None
     late = given > needed
-    if not is_traced(given) and not ((given > 0).any() and (is_traced(late) or late.any())):
-        return prior, given
+    if not is_traced(late, given) and not late.any():
+        return prior, given, None
     from invprob._inverse.backward import backward
 
     xp = namespace(given, needed)
     process = G.until(xp.where(given > 0, given, 0.0)) if isinstance(G, Schedule) else G
-    earlier = backward(process, prior, xp.where(late, given - needed, 0.0))
-    return real_array(earlier, "prior"), xp.where(late, needed, given)
+    span = xp.where(late, given - needed, 0.0)
+    earlier = real_array(backward(process, prior, span), "prior")
+    # Random signs on the prior show how its rounding grows.
+    signs = np.random.default_rng(0).normal(size=(3, *[1] * (earlier.ndim - 1), G.n))
+    probes = process, signs * prior, span
+    grown = push(*jax.lax.stop_gradient(probes) if is_traced(probes) else probes, inverse=True)
+    dust = 16 * EPS * abs(real_array(grown, "prior")).max(0)
+    dust = namespace(dust).where(dust < np.inf, dust, 0.0)
+    harmless = not is_traced(earlier, dust) and (dust <= _FIRM * earlier).all()
+    return earlier, xp.where(late, needed, given), None if harmless else earlier + dust
+
+
+def firm(result: Array, evidence: Array, dusty: Array) -> Array:
+    """`result`, provided that the log-evidence is not that of the prior's rounding errors."""
+    return checked(
+        result,
+        ~(abs(dusty - evidence) > _FIRM),
+        lambda _: (
+            "What was seen is so improbable that the rounding errors of running the prior backward "
+            "would decide the answer. Give the prior at the earliest time, or an earlier one."
+        ),
+        AccuracyError,
+    )
+
+
+def lifted(values: Array) -> tuple[Array, float]:
+    """`values`, scaled up if any is subnormal, which JAX would read as 0; and the factor's log."""
+    if type(values) is not np.ndarray or values.min(initial=1.0) >= TINY:
+        return values, 0.0
+    if ((values > 0) & (values < TINY)).any() and values.max() < 1e280:
+        return values * 2.0**64, 64 * np.log(2)
+    return values, 0.0
 
 
 def as_likelihood(

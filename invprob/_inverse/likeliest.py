@@ -13,6 +13,7 @@ import numpy as np
 from invprob._inverse import logs, passes
 from invprob._inverse.elapsed import SOURCES_AT_ONCE, Elapsed, between
 from invprob._inverse.moves import Matrices, Moves
+from invprob._inverse.scaling import normalised, tolerated
 from invprob._model.arrays import Array
 from invprob._model.generator import Generator
 from invprob._model.schedule import Schedule
@@ -34,7 +35,7 @@ def _scaled(
     prior: Array, looks: Array, steps: Array, moves: Elapsed, log_looks: bool
 ) -> tuple[Array, Array, Array]:
     looks = looks if log_looks else logs.log(looks)
-    prior, mass = passes.normalised(prior)
+    prior, mass = normalised(prior)
     start = jnp.broadcast_to(moves.push(prior, steps[0]), looks.shape[1:])
     path = _search(*jax.lax.stop_gradient((start, looks, steps[1:], moves)))
     links = _at(start, path[0])[None]
@@ -49,7 +50,7 @@ def _scaled(
         later = moves.table[which, *batch, path[:-1], path[1:]]
     links = jnp.concatenate([links, later])
     terms = (logs.log(links) + _at(looks, path)).at[0].add(mass)
-    return path, terms, (links < moves.error / passes.tolerated(moves.error)).any(0)
+    return path, terms, (links < moves.error / tolerated(moves.error)).any(0)
 
 
 def _search(start: Array, looks: Array, steps: Array, moves: Elapsed) -> Array:

@@ -20,6 +20,12 @@ from invprob._model.schedule import Schedule
 MOST_SQUARINGS = 128
 # The most rates times terms in one series: about ten seconds.
 MOST_WORK = 1e9
+# A logarithm larger than this has too few digits left after its point.
+RAREST = -1e9
+TOO_RARE = (
+    "is impossible, or too improbable to work out even in logarithms for a generator this large "
+    "or stiff. Check the rates and the unit of time, or allow for error in what was seen."
+)
 _NEGLIGIBLE = -45.0
 
 

@@ -6,10 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from invprob._evolve.structure import reaches
 from invprob._inverse.elapsed import Elapsed
-from invprob._inverse.evidence import as_instant, as_likelihood, as_points, as_prior, prior_by
-from invprob._inverse.logs import log, log_normalised, rescued
-from invprob._inverse.passes import normalised, rescaled, tolerated
+from invprob._inverse.evidence import (
+    as_instant,
+    as_likelihood,
+    as_points,
+    as_prior,
+    firm,
+    lifted,
+    prior_by,
+)
+from invprob._inverse.log_evolution import RAREST, TOO_RARE
+from invprob._inverse.logs import log, log_normalised, peak, rescued
+from invprob._inverse.scaling import normalised, rescaled, tolerated
 from invprob._model.arrays import Array, batch_shape, checked, concrete, is_pandas, is_traced
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError
 from invprob._model.generator import Generator
@@ -17,11 +27,6 @@ from invprob._model.labels import States, label, like_input, listing, state_set
 from invprob._model.matrices import in_batch
 from invprob._model.schedule import Schedule, as_process
 from invprob._model.spectra import as_time
-
-TOO_RARE = (
-    "is impossible, or so improbable that it must be worked out in logarithms, for which this "
-    "generator is too large or too stiff. Use fewer states, or allow for error in what was seen."
-)
 
 
 def posterior(
@@ -76,10 +81,13 @@ def posterior(
         observation=look.shape[:-1],
         prior_time=given.shape,
     )
-    law, origin = prior_by(G, law, given, np.zeros(()))
+    law, origin, dusty = prior_by(G, law, given, np.zeros(()))
     if not is_traced(origin) and not origin.any():
-        law, origin = law + np.zeros((*origin.shape, 1)), None
-    result = _conditioned(G, law, look, origin, 0.0, after, states)
+        law, origin = law + np.zeros((*origin.shape, 1)) if origin.ndim else law, None
+    result, evidence = _conditioned(G, law, look, origin, 0.0, after, states)
+    if dusty is not None:
+        other = _conditioned(G, dusty, look, origin, 0.0, after, states)[1]
+        result = firm(result, evidence[..., None], other[..., None])
     rows = observed.index if is_pandas(observed) else _rows(after, law, look)
     return like_input(result, states, prior, likelihood, observed, Q, index=rows)
 
@@ -113,7 +121,7 @@ def bridge(Q: Any, start: Any, end: Any, t: Any, times: Any) -> Any:
         left >= -1e-12 * length,
         lambda i: f"One of the times is {-concrete(left)[i]:g} past t; they must lie from 0 to t.",
     )
-    result = _conditioned(G, law, look, 0.0, at, after, G.states)
+    result = _conditioned(G, law, look, 0.0, at, after, G.states)[0]
     return like_input(result, G.states, Q, times, index=_rows(at, law, look))
 
 
@@ -133,13 +141,15 @@ def _conditioned(
     now: Array,
     after: Array,
     states: States,
-) -> Array:
-    """The law at `now`, from `law` at `origin` (None for `now`) and `look` a time `after` later."""
-    arguments = G, law, look, origin, now, after
-    *values, doubtful = _scaled(*arguments)
+) -> tuple[Array, Array]:
+    """The law at `now`, from `law` at `origin` (None for `now`) and `look` a time `after` later.
+
+    With it comes the log of the evidence, for a law that sums to 1 and a look that peaks at 1.
+    """
+    arguments = G, lifted(law)[0], lifted(look)[0], origin, now, after
+    result, evidence, doubtful = _scaled(*arguments)
     if not is_traced(doubtful) and not np.asarray(doubtful).any():
-        return values[0]
-    result, evidence = rescued(doubtful, tuple(values), _in_logs, *arguments)
+        return result, evidence
 
     def impossible(at: tuple[int, ...]) -> str:
         ends = (np.broadcast_to(concrete(side), result.shape)[at[:-1]] for side in (law, look))
@@ -151,11 +161,17 @@ def _conditioned(
             "Check the rates and the prior, or give a likelihood that allows for error."
         )
 
-    evidence = evidence[..., None]
-    result = checked(result, evidence != -np.inf, impossible, ImpossibleError)
+    if isinstance(G, Generator) and not is_traced(G, law, look, doubtful):
+        # The graph settles most cases at once, where logarithms would have to exhaust it.
+        seen = np.broadcast_to(concrete(look) > 0, result.shape)
+        linked = reaches(G.rates, seen, np.ones_like(seen)) & (law > 0)
+        checked(0.0, linked.any(-1, keepdims=True), impossible, ImpossibleError)
+    result, evidence = rescued(doubtful, (result, evidence), _in_logs, *arguments)
+    weight = evidence[..., None]
+    result = checked(result, weight != -np.inf, impossible, ImpossibleError)
     return checked(
-        result, evidence == evidence, lambda _: f"What was seen {TOO_RARE}", AccuracyError
-    )
+        result, weight > RAREST, lambda _: f"What was seen {TOO_RARE}", AccuracyError
+    ), evidence
 
 
 def _legs(G: Generator | Schedule, origin: Array, now: Array, after: Array) -> Elapsed:
@@ -182,6 +198,7 @@ def _in_logs(
     G: Generator | Schedule, law: Array, look: Array, origin: Array, now: Array, after: Array
 ) -> tuple[Array, Array]:
     legs = _legs(G, origin, now, after).logged()
-    past = log(law) if origin is None else legs.log_push(log(law), 1)
-    logs, evidence = log_normalised(past + legs.log_pull(log(look), 0))
+    law, look = log_normalised(log(law))[0], log(look) - peak(log(look))
+    past = law if origin is None else legs.log_push(law, 1)
+    logs, evidence = log_normalised(past + legs.log_pull(look, 0))
     return jnp.exp(logs), evidence

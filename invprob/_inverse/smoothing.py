@@ -1,15 +1,16 @@
 """Many noisy looks at one path: the law of the state at each, and the likeliest path."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from invprob._inverse import passes
 from invprob._inverse.elapsed import between
-from invprob._inverse.evidence import as_instant, as_likelihood, as_prior, prior_by
+from invprob._inverse.evidence import as_instant, as_likelihood, as_prior, firm, lifted, prior_by
 from invprob._inverse.likeliest import likeliest
-from invprob._inverse.posterior import TOO_RARE
+from invprob._inverse.log_evolution import RAREST, TOO_RARE
+from invprob._inverse.smoothed import LikeliestPath, Smoothed
 from invprob._model.arrays import (
     Array,
     batch_shape,
@@ -24,73 +25,7 @@ from invprob._model.errors import AccuracyError, ImpossibleError, InputError
 from invprob._model.generator import Generator
 from invprob._model.labels import States
 from invprob._model.matrices import in_batch
-from invprob._model.results import Result
 from invprob._model.schedule import Schedule, as_process
-
-
-class Smoothed(Result):
-    """What `smooth` returns.
-
-    Attributes:
-        probabilities: `posterior`, always as an array.
-        loglik: The log-probability of all the looks.
-        times: The times of the looks.
-        states: The labels of the states, if they have any.
-    """
-
-    probabilities: Array
-    loglik: Array
-    times: Array
-    states: States = eqx.field(static=True)
-    as_frame: bool = eqx.field(static=True)
-
-    @property
-    def posterior(self) -> Any:
-        """The law of the state at each look, given all of them; a DataFrame if pandas came in."""
-        framed = self.as_frame and self.probabilities.ndim == 2 and not is_traced(self)
-        return self.to_frame() if framed else self.probabilities
-
-    def headline(self) -> str:
-        return f"Smoothed states; log-likelihood {np.array2string(np.asarray(self.loglik))}"
-
-    def to_frame(self) -> Any:
-        import pandas as pd
-
-        *rows, n = self.probabilities.shape
-        columns = pd.Index(self.states or range(n), tupleize_cols=False)
-        values = np.array(self.probabilities).reshape(-1, n)
-        return pd.DataFrame(values, index=_index(self.times, tuple(rows)), columns=columns)
-
-
-class LikeliestPath(Result):
-    """What `most_likely_path` returns.
-
-    Attributes:
-        path: The position of the state at each look; -1 under `jit` if there is no path.
-        logprob: The log-probability of those states together with all the looks.
-        times: The times of the looks.
-        states: The labels of the states, if they have any.
-    """
-
-    path: Array
-    logprob: Array
-    times: Array
-    states: States = eqx.field(static=True)
-
-    @property
-    def labels(self) -> np.ndarray:
-        """The label of the state at each look."""
-        if self.states is None:
-            return np.asarray(self.path)
-        return np.fromiter([*self.states, None], dtype=object)[np.asarray(self.path)]
-
-    def headline(self) -> str:
-        return f"Most likely path; log-probability {np.array2string(np.asarray(self.logprob))}"
-
-    def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame({"state": self.labels.ravel()}, _index(self.times, self.path.shape))
 
 
 def smooth(
@@ -120,12 +55,16 @@ def smooth(
     # A look that says nothing stands at the time of the prior.
     looks = xp.concatenate([xp.full_like(record.looks[:1], 0.0 if log else 1.0), record.looks])
     moves, steps = between(record.process, record.marks)
-    laws, increments = passes.smooth(record.prior, looks, steps, moves, log_looks=log)
-    laws, increments = real_array(laws, "laws")[1:], real_array(increments, "increments")
-    _refuse_impossible(increments[1:], record)
+
+    def run(prior: Array) -> tuple[Array, Array]:
+        laws, increments = passes.smooth(prior, looks, steps, moves, log_looks=log)
+        return real_array(laws, "laws")[1:], real_array(increments, "increments")
+
+    laws, loglik, soundness = _vetted(run, record, log)
+    laws = laws * soundness[..., None] if is_traced(soundness) else laws
     framed = any(map(is_pandas, (Q, prior, times, likelihoods)))
     laws = namespace(laws).moveaxis(laws, 0, -2)
-    return Smoothed(laws, increments.sum(0), record.times, record.states, framed)
+    return Smoothed(laws, loglik, record.times, record.states, framed)
 
 
 def most_likely_path(
@@ -140,17 +79,23 @@ def most_likely_path(
         `.path` (..., looks) as positions, `.labels`, and `.logprob`.
     """
     record = _record(Q, prior, times, likelihoods, prior_time, log)
-    path, increments = likeliest(record.process, record.prior, record.marks, record.looks, log)
-    increments = real_array(increments, "increments")
-    _refuse_impossible(increments, record)
-    logprob, path = increments.sum(0), path if is_traced(path) else np.asarray(path)
+
+    def run(prior: Array) -> tuple[Array, Array]:
+        path, terms = likeliest(record.process, prior, record.marks, record.looks, log)
+        return path if is_traced(path) else np.asarray(path), real_array(terms, "terms")
+
+    path, logprob, _ = _vetted(run, record, log)
     xp = namespace(logprob, path)
     path = xp.moveaxis(xp.where(logprob > -np.inf, path, -1), 0, -1)
     return LikeliestPath(path, logprob, record.times, record.states)
 
 
 class _Record(NamedTuple):
-    """Checked arguments. `marks` (the prior's time, then `times`) and `looks` have time first."""
+    """Checked arguments. `marks` (the prior's time, then `times`) and `looks` have time first.
+
+    `dusty` is the prior with its rounding errors, if any, and `lift` the log of a factor that was
+    put into the prior and the looks.
+    """
 
     process: Generator | Schedule
     prior: Array
@@ -158,6 +103,8 @@ class _Record(NamedTuple):
     marks: Array
     looks: Array
     states: States
+    dusty: Array
+    lift: float
 
 
 def _record(
@@ -188,17 +135,20 @@ def _record(
         times[..., 0] >= xp.minimum(given, 0.0),
         lambda _: "The first look is at a negative time; give prior_time=, or use backward.",
     )
-    law, origin = prior_by(G, law, given, earliest)
+    (law, raised), (looks, each) = lifted(law), (looks, 0.0) if log else lifted(looks)
+    law, origin, dusty = prior_by(G, law, given, earliest)
     origin = xp.broadcast_to(origin + 0 * earliest, clock)[..., None]
     marks = xp.concatenate([origin, xp.broadcast_to(ordered, (*clock, times.shape[-1]))], axis=-1)
     marks = xp.moveaxis(marks[(None,) * (len(batch) - len(clock))], -1, 0)
     xp = namespace(looks)
     looks = xp.moveaxis(xp.broadcast_to(looks, (*batch, *looks.shape[-2:])), -2, 0)
-    return _Record(G, law, times, marks, looks, states)
+    return _Record(G, law, times, marks, looks, states, dusty, raised + len(looks) * each)
 
 
-def _refuse_impossible(increments: Array, record: _Record) -> None:
-    """Raise at the first look that is impossible or could not be computed, if that is known."""
+def _vetted(run: Callable[[Array], Any], record: _Record, log: bool) -> tuple[Array, Array, Array]:
+    """What `run` makes of the prior, its log-probability, and 1 (NaN for a traced error)."""
+    found, terms = run(record.prior)
+    increments, total = terms[-len(record.looks) :], terms.sum(0)
 
     def look(at: tuple[int, ...]) -> str:
         when = "" if is_traced(record.marks) else f" at time {_time(record, at):g}"
@@ -213,17 +163,15 @@ def _refuse_impossible(increments: Array, record: _Record) -> None:
         ),
         ImpossibleError,
     )
-    checked(0.0, increments == increments, lambda at: f"{look(at)} {TOO_RARE}", AccuracyError)
+    # The looks' own logarithms may be as large as they like.
+    level = RAREST + (record.looks.max(-1) if log else 0.0)
+    ok = (increments > level) | (increments == -np.inf)
+    soundness = checked(np.ones(()), ok, lambda at: f"{look(at)} {TOO_RARE}", AccuracyError)
+    soundness = soundness.min(0) if soundness.ndim else soundness
+    if record.dusty is not None:
+        soundness = firm(soundness, total, run(record.dusty)[1].sum(0))
+    return found, (total - record.lift) * soundness, soundness
 
 
 def _time(record: _Record, at: tuple[int, ...]) -> float:
     return np.broadcast_to(record.marks[1:], record.looks.shape[:-1])[at]
-
-
-def _index(times: Array, shape: tuple[int, ...]) -> Any:
-    """A row for each look: its time, after its place in the batch if there is one."""
-    import pandas as pd
-
-    when = pd.Index(np.broadcast_to(times, shape).ravel(), name="time")
-    places = np.indices(shape).reshape(len(shape), -1)[:-1]
-    return pd.MultiIndex.from_arrays([*places, when]) if len(places) else when

@@ -57,7 +57,7 @@ def command(
     values = [_values(age.to(time_unit or "y")) for age in ages.values()]
     shown = {name: age.to(time_unit or age.natural_unit()) for name, age in ages.items()}
     clocks = [
-        {"sample": name, **row}
+        {"sample": name, **row, "unit": age.unit}
         for name, age in shown.items()
         for row in age.to_frame().reset_index().to_dict("records")
     ]

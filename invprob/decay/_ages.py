@@ -131,8 +131,10 @@ class ModelAge(Result):
         import pandas as pd
 
         names = pd.Index([clock.name for clock in self.chronometers], name="chronometer")
-        frame = pd.DataFrame(self.chronometers, names).assign(unit=self.unit)
-        return frame[["age", "sigma", "lower", "upper", "unit", "status"]]
+        frame = pd.DataFrame(self.chronometers, names)
+        return frame[["age", "sigma", "lower", "upper", "status"]].rename_axis(
+            columns=f"in {self.unit}"
+        )
 
     def _before(self, age: float) -> datetime.datetime | None:
         if self.measured_on is None or not math.isfinite(age):

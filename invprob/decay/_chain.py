@@ -94,7 +94,9 @@ class Chain:
             if name not in lives:
                 raise InputError(f"{name} is not in the chain, which has {listing(order)}.")
             lives[name] = given
-        return Chain(lives, branches)
+        chain = Chain(lives, branches)
+        descending = np.argsort(chain.leads_to.sum(0), kind="stable")
+        return Chain({order[i]: lives[order[i]] for i in descending}, branches)
 
     def generator(self, unit: str = "s") -> Generator:
         """The chain as a generator of numbers of atoms, with rates per `unit` of time."""
@@ -132,6 +134,10 @@ class Chain:
             )
         return self.nuclides.index(usual)
 
+    def names(self, which: np.ndarray) -> list[str]:
+        """The nuclides that a mask picks."""
+        return [self.nuclides[i] for i in np.flatnonzero(which)]
+
     def per_atom(self, i: int, unit: Unit, counting_time: float = 0.0) -> float:
         """How much of `unit` one atom of the i-th nuclide is."""
         if unit.kind == "atoms":
@@ -152,7 +158,7 @@ class Chain:
             fractions += np.outer(fractions[:, i], fractions[i])
             fractions[:, i] = 0.0
         part = copy.copy(self)
-        part.nuclides = tuple(name for name, k in zip(self.nuclides, kept, strict=True) if k)
+        part.nuclides = tuple(self.names(kept))
         part.half_lives, part.half_life_sigmas = self.half_lives[kept], self.half_life_sigmas[kept]
         part.fractions = fractions[np.ix_(kept, kept)]
         vars(part).pop("leads_to", None)

@@ -113,7 +113,7 @@ def _clocks(sample: Sample, daughters: Any, free: np.ndarray) -> list[Clock]:
 
 def _require_one_scale(sample: Sample, clock: Clock) -> None:
     if len(set(sample.scales[clock.used])) > 1:
-        names = [sample.chain.nuclides[i] for i in np.flatnonzero(clock.used)]
+        names = sample.chain.names(clock.used)
         raise InputError(
             f"No measurement links {listing(names)} to each other. Give a ratio between them, or "
             "date the parts of the chain one at a time."
@@ -152,11 +152,11 @@ def _assumptions(sample: Sample, clocks: list[Clock], free: np.ndarray) -> tuple
     above = chain.leads_to[:, [clock.daughter for clock in clocks]].any(1)
     notes += sample.assumptions(absent=above & ~inside & ~sample.measured)
     if (free & inside).any():
-        names = [chain.nuclides[i] for i in np.flatnonzero(free & inside)]
+        names = chain.names(free & inside)
         notes.append(
             f"With any amount of {', '.join(names)} allowed, the age is the oldest possible."
         )
-    if unused := [chain.nuclides[i] for i in np.flatnonzero(sample.measured & ~inside)]:
+    if unused := chain.names(sample.measured & ~inside):
         notes.append(f"Measured, but part of no chronometer: {', '.join(unused)}.")
     if typed := [f"{item.name} ± {item.sigma:.2g}" for item in sample.readings if item.typed]:
         notes.append(

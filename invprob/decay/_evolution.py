@@ -7,7 +7,6 @@ import numpy as np
 
 import invprob as ip
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError
-from invprob._model.labels import listing
 from invprob.decay._ages import THREE_SIGMA, in_words
 from invprob.decay._chain import Chain
 from invprob.decay._inventory import Inventory
@@ -15,8 +14,9 @@ from invprob.decay._lab import as_sample
 from invprob.decay._quantities import as_date, duration, is_date
 from invprob.decay._readings import Sample
 
-# After this many mean lives a daughter keeps no trace of what it started as.
-FORGETTING = 20.0
+# A daughter forgets what it started as once that has decayed to the size of its error: after this
+# many mean lives at the least (or if it was not measured) and at the most.
+FORGETTING = 4.0, 20.0
 
 
 def forward(
@@ -89,7 +89,8 @@ def backward(
     if not signed:
         _refuse_past_the_age(sample, part, float(seconds))
     lives = part.decay_constants * seconds
-    brief = (part.leads_to & (lives - lives[:, None] > FORGETTING)).any(0)
+    memory = FORGETTING[1] if signed else _memory(sample)[inside]
+    brief = (part.leads_to & (lives - lives[:, None] > memory)).any(0)
     if (lives[~brief] > 300).any():
         name = part.nuclides[int(np.argmax(lives * ~brief))]
         raise AccuracyError(f"That is over 400 half-lives of {name}; use a shorter time.")
@@ -114,9 +115,11 @@ def backward(
     notes = sample.assumptions(absent=reach[:, measured].any(1) & ~inside)
     for which, says in ((brief, "Taken to be in equilibrium then"), (~known, "Not determined")):
         if which.any():
-            notes.append(f"{says}: {listing([part.nuclides[i] for i in np.flatnonzero(which)])}.")
+            notes.append(f"{says}: {', '.join(part.names(which))}.")
     if sample.anchors:
-        notes.append(f"Ratios set no scale: there is 1 atom now of {listing(sample.anchors)}.")
+        notes.append(
+            f"Ratios set no scale: there is 1 atom now of {' and of '.join(sample.anchors)}."
+        )
     return _inventory(sample, inside, earlier(sample, signed), earlier, -seconds, notes)
 
 
@@ -143,6 +146,13 @@ def _refuse_past_the_age(sample: Sample, part: Chain, seconds: float) -> None:
             f"{in_words(float(found.tau))} ago. Use a shorter time, or leave {found.state} out "
             "to follow its ancestors alone."
         )
+
+
+def _memory(sample: Sample) -> np.ndarray:
+    """For how many mean lives each nuclide's earlier amount shows above its error."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        digits = np.log(abs(sample.atoms) / np.hypot.reduce(sample.errors, axis=0, initial=0.0))
+    return np.clip(np.nan_to_num(digits), *FORGETTING)
 
 
 def _origins(part: Chain, brief: np.ndarray) -> np.ndarray:

@@ -119,7 +119,7 @@ class Sample:
     def assumptions(self, absent: np.ndarray) -> list[str]:
         """Notes on the ancestors that are taken to be `absent` (a mask), and on the counts."""
         notes = []
-        if names := [self.chain.nuclides[i] for i in np.flatnonzero(absent)]:
+        if names := self.chain.names(absent):
             notes.append(f"Not measured, and taken to be absent: {', '.join(names)}.")
         if self.delays.any() or self.counting_times.any():
             notes.append("Times run back from the start of the earliest measurement.")

@@ -18,11 +18,13 @@ def _chronometers(result: ModelAge, ax: Any = None) -> Any:
         if clock.status == "inconsistent":
             ax.text(edge / 2, row, "more than can grow in", ha="center", va="center", color="C3")
             continue
-        ax.plot([clock.lower, min(clock.upper, edge)], [row, row], "|-", color="C0", markersize=12)
+        ax.plot(
+            [clock.lower, min(clock.upper, edge)], [row, row], color="C0", linewidth=5, alpha=0.5
+        )
         if clock.upper == np.inf:
             ax.plot(edge, row, ">", color="C0", markersize=12)
         if clock.age < edge:
-            ax.plot(clock.age, row, "o", color="C0", markersize=4)
+            ax.plot(clock.age, row, "o", color="C0", clip_on=False)
     names = [literal(clock.name) for clock in result.chronometers]
     ax.set_yticks(range(len(names)), names)
     ax.set(xlim=(0, 1.03 * edge), ylim=(len(names) - 0.5, -0.5))

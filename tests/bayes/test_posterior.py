@@ -36,6 +36,28 @@ def test_the_prior_at_another_time():
         ip.posterior(PAPER, [0.1, 0.1, 0.2, 0.6], 1.0, 3, prior_time=0.2)
 
 
+def test_rounding_in_a_later_prior_never_decides():
+    # The prior was a point at time 0, but run back it has dust next to what was seen.
+    chain = births(12)
+    later = expm(chain)[0]
+    assert ip.posterior(chain, later, 1.0, 2, prior_time=1.0)[0] == pytest.approx(1, abs=1e-12)
+    with pytest.raises(ip.AccuracyError, match="rounding errors"):
+        ip.posterior(chain, later, 0.001, 8, prior_time=1.0)
+    with pytest.raises(ip.AccuracyError, match="rounding errors"):
+        ip.smooth(chain, later, [0, 0.001], [np.ones(12), np.eye(12)[8]], prior_time=1.0)
+
+
+def test_the_ends_of_the_range():
+    np.testing.assert_allclose(ip.posterior(Q, PRIOR, 1e300, 2), PRIOR, rtol=1e-13)
+    subnormal = ip.posterior(Q, PRIOR, 0.7, likelihood=[0, 0, 1e-320, 0])
+    np.testing.assert_allclose(subnormal, unit(PRIOR * expm(0.7 * Q)[:, 2]), rtol=1e-12)
+    with pytest.raises(ip.ImpossibleError):
+        ip.posterior(PAPER, [0, 0, 1, 1], 1e300, 1)
+    with pytest.raises(ip.AccuracyError, match="too improbable"):
+        ip.posterior(PAPER, PRIOR, 1e12, 2)
+    assert ip.posterior(Q, PRIOR, [], 1).shape == (0, 4)
+
+
 def test_labels_and_batches():
     names = list("abcd")
     prior = pd.Series(PRIOR, names).iloc[::-1]

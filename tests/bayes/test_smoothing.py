@@ -34,6 +34,11 @@ def test_against_every_path(compiles_nothing):
     assert best.logprob == pytest.approx(logprob, rel=1e-12)
 
 
+def test_subnormal_likelihoods_are_not_zero():
+    found = ip.smooth(Q, PRIOR, TIMES, np.full((5, 3), 2.0**-1060))
+    assert found.loglik == pytest.approx(-5300 * np.log(2), rel=1e-14)
+
+
 def test_labels():
     frame = pd.DataFrame(Q, list("xyz"), list("xyz"))
     looks = pd.DataFrame(LOOKS, columns=list("xyz"))[["z", "x", "y"]]

@@ -122,6 +122,14 @@ def test_back_decay_through_a_daughter_in_equilibrium():
     assert np.isnan(decay.backward(sr90.CHAIN, measured, "1 d").amounts).tolist() == [0, 1, 1]
 
 
+def test_back_decay_does_not_blow_up_a_daughter_that_has_all_but_forgotten():
+    then, now = (decay.forward(None, {"Ra-226": "1 MBq"}, t) for t in ("5 y", "10 y"))
+    errors = {"Ra-226": 1.0, "Pb-210": 1.0, "Po-210": 0.98}
+    measured = {name: f"{now[name] * error} ± 2% MBq" for name, error in errors.items()}
+    found = decay.backward(None, measured, "5 y")
+    assert found["Po-210"] == pytest.approx(then["Po-210"], rel=1e-4)
+
+
 def test_chronometers_that_disagree_are_not_averaged():
     lives = {"U234": "245500 y", "Th230": "75380 y", "U235": "7.04e8 y", "Th231": "25.52 h"}
     branches = [("U234", "Th230"), ("U235", "Th231"), ("Th231", "Pa231")]
