@@ -8,17 +8,17 @@ import numpy as np
 from invprob._evolve.action import pull, push
 from invprob._evolve.hitting import first_visit
 from invprob._evolve.starts import as_start
-from invprob._evolve.systems import rescaled
 from invprob._model.arrays import (
     Array,
     batch_shape,
     checked,
+    is_pandas,
     is_traced,
     namespace,
 )
 from invprob._model.errors import ImpossibleError
 from invprob._model.generator import Generator, as_generator, assemble
-from invprob._model.labels import States, label, state_set
+from invprob._model.labels import States, label, like_input, state_set
 from invprob._model.results import Result
 from invprob._model.spectra import as_time
 from invprob._model.storage import Dense, from_edges
@@ -28,24 +28,49 @@ MOST_SQUARE = 1000
 
 
 class Absorption(Result):
-    """When and where a process ends. Without a start, results have an entry for each state.
+    """When and where a process ends. Without a start, results have an entry for each state."""
 
-    Attributes:
-        mean: The mean time until it is absorbed or lost; infinite unless that is certain.
-        probability: The probability that it ever is.
-        ends: The amount that ends in each state, in the units of the start. Without a start,
-            `ends[i, j]` is the probability of ending in j from i (None above 1,000 states).
-        lost: The amount that is lost instead (None when `ends` is).
-    """
-
-    mean: Array
-    probability: Array
-    ends: Array | None
-    lost: Array | None
+    _mean: Array
+    _probability: Array
+    _ends: Array | None
+    _lost: Array | None
     generator: Generator
     absorbing: Array
     start: Array | None
     states: States = eqx.field(static=True)
+    framed: bool = eqx.field(static=True)
+
+    @property
+    def mean(self) -> Any:
+        """The mean time until it is absorbed or lost; infinite unless that is certain."""
+        return self._labelled(self._mean, self.start is None)
+
+    @property
+    def probability(self) -> Any:
+        """The probability that it is ever absorbed or lost."""
+        return self._labelled(self._probability, self.start is None)
+
+    @property
+    def ends(self) -> Any:
+        """The amount that ends in each state, in the units of the start.
+
+        Without a start, entry (i, j) is the probability of ending in j from i; that is None above
+        1,000 states.
+        """
+        ends = self._labelled(self._ends, True)
+        return ends.set_axis(ends.columns) if self.start is None and is_pandas(ends) else ends
+
+    @property
+    def lost(self) -> Any:
+        """The amount that is lost instead; None when `ends` is."""
+        return self._labelled(self._lost, self.start is None)
+
+    def _labelled(self, values: Array | None, by_state: bool) -> Any:
+        if values is None or not (self.framed and by_state):
+            return values
+        import pandas as pd
+
+        return like_input(values, self.states, pd.Series(dtype=float))
 
     def density(self, t: Any) -> Array:
         """The probability density of the time; `t` broadcasts against the batch."""
@@ -76,12 +101,12 @@ class Absorption(Result):
         """Where it ends, and without a start also the mean time from each state."""
         import pandas as pd
 
-        n, batch = self.generator.n, np.shape(self.mean)[: -1 if self.start is None else None]
+        n, batch = self.generator.n, np.shape(self._mean)[: -1 if self.start is None else None]
         where = np.flatnonzero(np.reshape(self.absorbing, (-1, n)).any(0))
-        table = {"mean time": self.mean, "probability": self.probability}
-        if self.ends is not None:
-            table |= {f"ends in {label(self.states, i)}": self.ends[..., i] for i in where}
-            table |= {"lost": self.lost} if np.any(self.lost) else {}
+        table = {"mean time": self._mean, "probability": self._probability}
+        if self._ends is not None:
+            table |= {f"ends in {label(self.states, int(i))}": self._ends[..., i] for i in where}
+            table |= {"lost": self._lost} if np.any(self._lost) else {}
         frame = pd.DataFrame({name: np.ravel(column) for name, column in table.items()})
         if self.start is None:
             names = list(self.states or range(n)) * int(np.prod(batch))
@@ -128,8 +153,9 @@ def absorption(Q: Any, start: Any = None, *, into: Any = None) -> Absorption:
         )
     elif starts is not None:
         ends, lost = visit.ends.swapaxes(-1, -2), visit.lost
-    stopped = assemble(rescaled(G.rates, 1.0 - stop, np.ones(G.n)), G.loss * ~stop)
-    return Absorption(mean, probability, ends, lost, stopped, stop, p, states)
+    stopped = assemble(G.rates.scale_rows(1.0 - stop), G.loss * ~stop)
+    framed = is_pandas(Q) or is_pandas(start)
+    return Absorption(mean, probability, ends, lost, stopped, stop, p, states, framed)
 
 
 def _extended(values: Array, last: float) -> Array:

@@ -50,7 +50,7 @@ def dissect(graph: Any, budget: float) -> list[Level] | None:
         border = np.unique(front[rows[~inner]] * n + columns[~inner])
         levels.append(Level(np.sort(front[cut] * n + cut), border, parent))
         own_size, border_size = (np.bincount(k // n, minlength=len(seeds)) for k in levels[-1][:2])
-        stored += own_size @ (own_size + 2.0 * border_size)
+        stored += float(own_size @ (own_size + 2.0 * border_size))
         if stored + border_size @ (1.0 * border_size) > budget:
             return None
         active[cut] = False

@@ -17,6 +17,8 @@ from invprob._model.arrays import Array, namespace
 _BLOCK = 256
 # Up to this size, go pivot by pivot. Compiled loops are cheap to run and dear to compile.
 _SMALL_ON_HOST, _SMALL_COMPILED = 16, 128
+_LIBRARY, _FEW_JUMPS = 64, 32
+_MINUS_OFF_DIAGONAL, _HALVES = np.eye(_LIBRARY) - 1, 0.5 ** np.arange(_LIBRARY)
 
 
 class Stage(NamedTuple):
@@ -50,12 +52,34 @@ def take_out(rates: Array, leak: Array, size: int) -> tuple[Stage, Array, Array]
 def inverse(rates: Array, leak: Array) -> Array:
     """The inverse of M. It is not finite if some state cannot reach a leak."""
     xp, n = namespace(rates, leak), rates.shape[-1]
+    # Many tiny matrices are quicker pivot by pivot, all at once.
+    library = xp is np and 0 < n <= _LIBRARY and (n > 8 or leak.size < 200)
+    if library and (quick := _inverse_if_soon_left(rates, leak)) is not None:
+        return quick
     if n <= (_SMALL_ON_HOST if xp is np else _SMALL_COMPILED):
         return _inverse_by_pivots(rates, leak)
     first, rest, added = take_out(rates, leak, n // 2)
     last = inverse(rest, leak[..., n // 2 :] + added)
     upper, inward = first.exits @ last, first.entries @ first.sojourn
     return xp.block([[first.sojourn + upper @ inward, upper], [last @ inward, last]])
+
+
+def _inverse_if_soon_left(rates: np.ndarray, leak: np.ndarray) -> np.ndarray | None:
+    """LAPACK's inverse, for a block that is left within a few jumps.
+
+    Without row swaps LAPACK subtracts only on the diagonal, and the error that this makes in an
+    entry is a rounding for each jump. Halving each row against the one above rules swaps out.
+    """
+    n = rates.shape[-1]
+    matrix, halves = rates * _MINUS_OFF_DIAGONAL[:n, :n], _HALVES[:n]
+    exits = leak - matrix.sum(-1)
+    np.einsum("...ii->...i", matrix)[...] = exits
+    try:
+        result = _flip(np.linalg.inv(_flip(matrix * halves)) * halves)
+    except np.linalg.LinAlgError:
+        return None
+    # A nearly singular block shows as a huge number of jumps, of either sign.
+    return result if abs(result @ exits[..., None]).max(initial=0.0) < _FEW_JUMPS else None
 
 
 def _inverse_by_pivots(rates: Array, leak: Array) -> Array:

@@ -37,13 +37,28 @@ def first_visit(
     return visit
 
 
+def visit_probability(G: Generator, stop: Array) -> Array:
+    """`first_visit(G, stop).probability`, also where a certain visit takes too long to compute."""
+    return first_visit(G, stop if is_traced(G, stop) else _certain(G, stop)).probability
+
+
+def _fates(G: Generator, stop: Array) -> tuple[Array, Array]:
+    """The states, outside `stop`, that can end; and all those that must."""
+    # A loss that is NaN marks invalid traced input, which must spread to the answer.
+    free = reaches(G.rates, stop | ~(G.loss <= 0), ~stop) & ~stop
+    return free, ~reaches(G.rates, ~free & ~stop, ~stop)
+
+
+@host_or_compiled
+def _certain(G: Generator, stop: Array) -> Array:
+    return _fates(G, np.broadcast_to(stop, G.loss.shape))[1]
+
+
 @host_or_compiled
 def _first_visit(G: Generator, stop: Array, payoffs: Array, starts: Array) -> tuple[Visit, Array]:
     xp, rates = namespace(G.rates.values, G.loss, stop, payoffs, starts), G.rates
     stop = xp.broadcast_to(stop, G.loss.shape)
-    # A loss that is NaN marks invalid traced input, which must spread to the answer.
-    free = reaches(rates, stop | ~(G.loss <= 0), ~stop) & ~stop
-    certain = ~reaches(rates, ~free & ~stop, ~stop)
+    free, certain = _fates(G, stop)
     system = System(rates, G.loss, free)
 
     paid = payoffs * stop[..., None]

@@ -1,6 +1,7 @@
 """Walks from state to state, by searching each row's cumulative weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -14,8 +15,9 @@ from invprob._model.storage import Dense, Storage
 
 # States that one call may draw in all; each takes about 20 bytes on the way.
 MOST_DRAWS = 10**8
-# Entries compared at once: in a row's last window, and on the way to it.
-_WINDOW, _RADIX = 16, 8
+# The entries of a row that are compared at once.
+_SHIFT = 4
+_WINDOW = 2**_SHIFT
 
 
 class Table(eqx.Module):
@@ -28,23 +30,46 @@ class Table(eqx.Module):
     longest: int = eqx.field(static=True)
     stored: int = eqx.field(static=True)
 
-    def draw(self, item: Array, state: Array, uniform: Array) -> Array:
-        """The state that follows `state` in the matrix `item` of the batch."""
-        base = item * self.stored
-        if self.starts is None:
-            first = base + state * self.n
-            last = first + self.n - 1
-        else:
-            first, last = (base + _take(self.starts, state + i) - i for i in (0, 1))
-        at, window = first, min(self.longest, _WINDOW)
-        rounds = math.ceil(math.log(self.longest / window, _RADIX) - 1e-9)
-        radix = math.ceil((self.longest / window) ** (1 / max(rounds, 1)))
-        for stride in (window * radix**k for k in reversed(range(rounds))):
-            probes = (jnp.minimum(at + (j * stride - 1), last) for j in range(1, radix))
-            at += stride * sum((_take(self.cumulative, i) <= uniform).astype(int) for i in probes)
-        near = jax.lax.dynamic_slice(self.cumulative, [at], [window], allow_negative_indices=False)
-        at += ((near <= uniform) & (np.arange(window) < last - at)).sum()
-        return at - first if self.targets is None else _take(self.targets, at - base).astype(int)
+    def drawer(self, single: bool) -> Callable[[Array, Array, Array], Array]:
+        """A function from the item of the batch, a state and a uniform to the next state."""
+        # Wide rows are searched first in an index of their blocks, which stays in the cache.
+        index = jnp.pad(self.cumulative[_WINDOW - 1 :: _WINDOW], (0, _WINDOW))
+
+        def draw(item: Array, state: Array, uniform: Array) -> Array:
+            base, span = item * self.stored, self.longest
+            if self.starts is None:
+                low = first = base + state * self.n
+                high = first + self.n - 1
+            else:
+                low, high = (base + _take(self.starts, state + i) - i for i in (0, 1))
+            if span > 4 * _WINDOW:
+                blocks = low >> _SHIFT, high >> _SHIFT, span // _WINDOW + 2
+                at = _search(index, *blocks, uniform, single) << _SHIFT
+                low, high, span = jnp.maximum(low, at), jnp.minimum(high, at + _WINDOW - 1), _WINDOW
+            at = _search(self.cumulative, low, high, span, uniform, single)
+            return at - first if self.targets is None else _take(self.targets, at - base)
+
+        return draw
+
+
+def _search(values: Array, low: Array, high: Array, span: int, u: Array, single: bool) -> Array:
+    """The first place from `low` whose value is above `u`, else `high`; `span` bounds the range.
+
+    One path waits for each round of loads, so it takes few wide rounds; many paths take few loads.
+    """
+    window, most = (min(span, _WINDOW), 10) if single else (1, 4)
+    rounds = math.ceil(math.log(span / window, most) - 1e-9)
+    radix = math.ceil((span / window) ** (1 / max(rounds, 1)))
+    for stride in (window * radix**k for k in reversed(range(rounds))):
+        probes = [low + (j * stride - 1) for j in range(1, radix)]
+        passed = [(_take(values, jnp.minimum(i, high)) <= u) & (i < high) for i in probes]
+        low += stride * sum(flag.astype(low.dtype) for flag in passed)
+    if window == 1:
+        return low
+    near = jax.lax.dynamic_slice(values, [low], [window], allow_negative_indices=False)
+    return low + ((near <= u) & (np.arange(window, dtype=low.dtype) < high - low)).sum(
+        dtype=low.dtype
+    )
 
 
 def _take(values: Array, index: Array) -> Array:
@@ -55,8 +80,7 @@ def table_of(rates: Storage, stay: Array) -> Table:
     """The table for moves in proportion to `rates`, with the weight `stay` on the diagonal."""
     xp, n = namespace(rates.values, stay), rates.n
     if isinstance(rates, Dense):
-        sums = xp.where(xp.eye(n, dtype=bool), stay[..., None], rates.values).cumsum(-1)
-        return Table(_flat(sums, sums[..., -1:]), None, None, n, n, n * n)
+        return Table(_dense_shares(rates.values, stay), None, None, n, n, n * n)
     sources, targets, values = rates.edges()
     sources, targets = (np.concatenate([ends, np.arange(n)]) for ends in (sources, targets))
     order, lengths = np.argsort(sources, kind="stable"), np.bincount(sources)
@@ -66,32 +90,38 @@ def table_of(rates: Storage, stay: Array) -> Table:
     rank = np.arange(len(order)) - starts[sources]
     for shift in 2 ** np.arange(math.ceil(math.log2(lengths.max()))):
         sums = sums + xp.where(rank >= shift, xp.roll(sums, shift, -1), 0.0)
-    cumulative = _flat(sums, sums[..., starts[1:][sources] - 1])
+    cumulative = xp.pad((sums / sums[..., starts[1:][sources] - 1]).ravel(), (0, _WINDOW))
     ends = starts.astype(np.int32), targets[order].astype(np.int32)
     return Table(cumulative, *ends, n, int(lengths.max()), len(order))
 
 
-def _flat(sums: Array, totals: Array) -> Array:
-    """The shares in one line, with room after them for the last row's window."""
-    if not isinstance(sums, np.ndarray):
-        return jnp.pad((sums / totals).ravel(), (0, _WINDOW))
+def _dense_shares(rates: Array, stay: Array) -> Array:
+    """The cumulative shares in one line, with room after them for the last row's window."""
+    if namespace(rates, stay) is jnp:
+        sums = (rates + stay[..., None] * np.eye(stay.shape[-1], dtype=bool)).cumsum(-1)
+        return jnp.pad((sums / sums[..., -1:]).ravel(), (0, _WINDOW))
     # JAX uses a buffer that is aligned to 64 bytes in place, and copies any other.
-    room = np.zeros(sums.size + _WINDOW + 8)
-    flat = room[-room.ctypes.data % 64 // 8 :][: sums.size + _WINDOW]
-    np.divide(sums, totals, out=flat[: sums.size].reshape(sums.shape))
+    room = np.zeros(rates.size + _WINDOW + 8)
+    flat = room[-room.ctypes.data % 64 // 8 :][: rates.size + _WINDOW]
+    sums = flat[: rates.size].reshape(rates.shape)
+    sums[...] = rates
+    np.einsum("...ii->...i", sums)[...] = stay
+    sums.cumsum(-1, out=sums)
+    sums /= sums[..., -1:].copy()
     return flat
 
 
 def walk(table: Table, items: Array, start: Array, uniforms: Array) -> Array:
     """The states after each step. Steps come first, then lanes; `items` may lack the steps."""
     single = start.shape == (1,)
-    draw = table.draw if single else jax.vmap(table.draw)
+    draw, kind = table.drawer(single), np.int32 if table.cumulative.size < 2**30 else np.int64
+    items, start = items.astype(kind), start.astype(kind)
     if single:
         items, start, uniforms = items[..., 0], start[0], uniforms[:, 0]
     varying = items.ndim == uniforms.ndim
 
     def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        state = draw(inputs[0] if varying else items, state, inputs[1])
+        state = draw(inputs[0] if varying else items, state, inputs[1]).astype(kind)
         return state, state
 
     states = jax.lax.scan(step, start, (items if varying else None, uniforms))[1]

@@ -80,7 +80,7 @@ def class_laws(G: Generator, found: Classes) -> Array:
         order = np.lexsort((-score(plain), found.of))
         roots = np.zeros(G.n, dtype=bool)
         roots[order[np.searchsorted(found.of[order], np.flatnonzero(found.closed))]] = True
-        times = _excursions(G, roots, recurrent & ~roots)
+        times = _solved_excursions(G, roots, recurrent & ~roots)
         if np.isfinite(concrete(times)).all():
             return times / (class_sums(times, found)[found.of] + ~recurrent)
     laws, broken = balanced_laws(plain.rates, found)
@@ -140,7 +140,6 @@ def _law(G: Generator, score: Array) -> Array:
     return times / times.sum(-1, keepdims=True)
 
 
-@host_or_compiled
 def _excursions(G: Generator, roots: Array, free: Array) -> Array:
     """Time in each state for a unit of time in its root; NaN unless all lead back, with no loss."""
     xp, unit = namespace(G.rates.values, G.loss, roots), _unit(G)
@@ -153,13 +152,16 @@ def _excursions(G: Generator, roots: Array, free: Array) -> Array:
     return times * xp.where(ok.all(-1, keepdims=True), 1.0, np.nan)
 
 
+_solved_excursions = host_or_compiled(_excursions)
+
+
 def _unit(G: Generator) -> Array:
     largest = G.exit_rates.max(-1, keepdims=True)
     largest = jax.lax.stop_gradient(largest) if is_traced(largest) else largest
     return largest + (largest == 0)
 
 
-@host_or_compiled
+@np.errstate(all="ignore")
 def _inflow_ratio(G: Generator) -> Array:
     """A guess at the likeliest state."""
     return (G.rates.left(np.ones(G.n)) + 1e-300) / G.exit_rates

@@ -31,24 +31,16 @@ def host_or_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        leaves, tree = jax.tree.flatten(arguments)
-        if is_traced(leaves):
+        on_device = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        if on_device and is_traced(on_device):
             return compiled(*arguments)
-        if any(isinstance(leaf, jax.Array) for leaf in leaves):
-            arguments = tree.unflatten([np.asarray(x) if eqx.is_array(x) else x for x in leaves])
+        if on_device:
+            arguments = jax.tree.map(lambda x: np.asarray(x) if eqx.is_array(x) else x, arguments)
         # Overflow and empty pivots surface as values that are not finite, which callers refuse.
         with np.errstate(all="ignore"):
             return function(*arguments)
 
     return call
-
-
-def rescaled(rates: Storage, rows: Array, columns: Array) -> Storage:
-    """diag(rows) R diag(columns)."""
-    if isinstance(rates, Dense):
-        return Dense(rates.values * rows[..., :, None] * columns[..., None, :])
-    sources, targets, values = rates.edges()
-    return rates.with_values(values * rows[..., sources] * columns[..., targets])
 
 
 class System:

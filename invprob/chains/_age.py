@@ -12,7 +12,7 @@ import numpy as np
 
 from invprob._evolve.stationary import class_laws
 from invprob._evolve.structure import known
-from invprob._model.arrays import EPS, Array, checked, concrete, is_traced
+from invprob._model.arrays import EPS, Array, batch_shape, checked, concrete, is_traced
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.labels import States
 from invprob._model.results import Result
@@ -69,6 +69,7 @@ def age(chain: Transitions, p: Array, states: States) -> StepAge:
     chain, p = known((chain, p), "The age in steps")
     mass = checked(p.sum(-1), p.sum(-1) > 0, lambda _: "p is empty; give some state an amount.")
     found = [_age(Past(chain, row / row.sum())) for row in p.reshape(-1, chain.n)]
+    unique: Any
     if p.ndim == 1:
         steps, lower, upper, origin, unique = found[0]
     else:
@@ -147,7 +148,7 @@ def backward(chain: Transitions, p: Array, steps: Array) -> Array:
     single(chain, "backward")
     if is_traced(chain, p, steps):
         return _traced_backward(chain, p, steps)
-    chain, shape = known(chain, "This"), np.broadcast_shapes(p.shape[:-1], steps.shape)
+    chain, shape = known(chain, "This"), batch_shape(p=p.shape[:-1], steps=steps.shape)
     p, steps = np.broadcast_to(p, (*shape, chain.n)), np.broadcast_to(steps, shape)
     result = np.zeros(p.shape)
     for at in np.ndindex(shape):
@@ -169,7 +170,7 @@ def _origin(past: Past, steps: int) -> np.ndarray:
         raise _too_far(steps, _age(past)[0])
     if not past.is_determined(steps):
         raise AccuracyError(
-            f"Many different laws give this one in {steps:,} step(s), exactly or to within "
+            f"Many different laws give this one in {steps:,.15g} step(s), exactly or to within "
             "rounding: the chain has forgotten which it was. Use posterior with a prior, or age "
             "for the oldest of them."
         )
@@ -178,8 +179,8 @@ def _origin(past: Past, steps: int) -> np.ndarray:
 
 def _too_far(steps: int, most: int) -> ImpossibleError:
     return ImpossibleError(
-        f"No law gives this one in {steps:,} step(s): its age is {most:,}. Go back no further, or "
-        "use posterior if it was measured with error."
+        f"No law gives this one in {steps:,.15g} step(s): its age is {most:,}. Go back no further, "
+        "or use posterior if it was measured with error."
     )
 
 

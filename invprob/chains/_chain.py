@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from invprob._evolve.balance import TOLERANCE, balanced_laws
-from invprob._evolve.hitting import first_visit
+from invprob._evolve.hitting import first_visit, visit_probability
 from invprob._evolve.starts import as_law, as_start
 from invprob._evolve.stationary import class_laws, law_per_class, sole_law
 from invprob._evolve.structure import known
-from invprob._evolve.systems import rescaled
 from invprob._model.arrays import TINY, Array, checked, is_traced, namespace, real_array
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError
 from invprob._model.generator import Generator
@@ -189,7 +188,7 @@ class Chain(Steps):
 
     def hitting_probability(self, targets: Any) -> Any:
         """From each state, the probability of ever visiting `targets`."""
-        return labelled(self, first_visit(self.generator, self._mask(targets)).probability)
+        return labelled(self, visit_probability(self.generator, self._mask(targets)))
 
     def mean_hitting_time(self, targets: Any) -> Any:
         """From each state, the mean number of steps to `targets`: infinite unless it is certain."""
@@ -253,7 +252,7 @@ class Chain(Steps):
         law = advance(self, as_start(start, self.states, self.n)[0], as_steps(steps))
         lag = as_steps(lag, name="lag")
         if self.is_sparse and law.ndim == 1 and not is_traced(law, lag) and lag.tolist() == 1:
-            return to_scipy(rescaled(self.moves, law, np.ones(self.n)), law * self.stay)
+            return to_scipy(self.moves.scale_rows(law), law * self.stay)
         return labelled_square(self, law[..., None] * power(self, lag))
 
     def reverse(self, start: Any = None, steps: int | None = None) -> Any:

@@ -136,7 +136,6 @@ def _by_stepping(chain: Transitions, vectors: Array, marks: np.ndarray, left: bo
         return real_array(kept, "the result")
     matrix = to_scipy(chain.moves, chain.stay) if chain.is_sparse else np.asarray(chain.matrix)
     matrix, kept = matrix.T if left else matrix, np.empty((len(marks), *vectors.shape))
-    matrix = matrix.tocsr() if chain.is_sparse else matrix
     columns = np.asarray(vectors).reshape(-1, chain.n).T
     for slot, gap in enumerate(np.diff(marks, prepend=0)):
         for _ in range(gap):

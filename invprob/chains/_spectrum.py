@@ -53,10 +53,10 @@ def spectral_gap(chain: Transitions) -> Array:
     gap = 1 - moduli[-2]
     if gap > _SMALL_GAP:
         return gap
-    slow = _slowest_decay(chain)
-    # With real eigenvalues, none lies further toward -1 than the least stay allows.
-    lazy = all(symmetric for _, symmetric in blocks) and 2 * chain.stay.min() >= slow
-    if lazy or abs(slow - gap) < 1e-12:
+    real = all(symmetric for _, symmetric in blocks)
+    slow = _slowest_decay(chain) if real or gap == gap else np.nan
+    # A real eigenvalue lies no further toward -1 than the least stay allows.
+    if (real and 2 * chain.stay.min() >= slow) or abs(slow - gap) < 1e-12:
         return slow
     if gap > 1e-10:
         return gap

@@ -6,11 +6,20 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from invprob._evolve.systems import rescaled
-from invprob._model.arrays import EPS, Array, checked, concrete, is_pandas, is_traced, namespace
+from invprob._model.arrays import (
+    EPS,
+    Array,
+    checked,
+    concrete,
+    is_pandas,
+    is_traced,
+    namespace,
+    real_array,
+)
 from invprob._model.errors import InputError, LimitError
-from invprob._model.generator import Generator, assemble
-from invprob._model.labels import States, as_states, label, like_input
+from invprob._model.generator import DENSE_TABLE_STATES, Generator, assemble
+from invprob._model.labels import States, as_states, label, like_input, positions
+from invprob._model.layouts import scatter
 from invprob._model.matrices import checked_entries, in_batch, split_matrix
 from invprob._model.storage import Dense, Storage, from_edges
 
@@ -38,6 +47,8 @@ class Transitions(eqx.Module):
     framed: bool = eqx.field(static=True)
     # Whether the first axis runs over the steps rather than over a batch.
     varies: ClassVar[bool] = False
+
+    __getattribute__ = object.__getattribute__  # As in `Storage`.
 
     @property
     def n(self) -> int:
@@ -185,7 +196,7 @@ def _over(parts: Parts, total: Array) -> Parts:
 
 def stopped(chain: Transitions, stop: Array) -> Parts:
     """The chain that stays for ever once it is in the mask `stop`."""
-    moves = rescaled(chain.moves, 1.0 - stop, np.ones(chain.n))
+    moves = chain.moves.scale_rows(1.0 - stop)
     return Parts(moves, chain.stay * ~stop + stop, chain.states, chain.framed)
 
 
@@ -207,7 +218,12 @@ def _from_pairs(entries: Mapping[Any, Any], states: Any) -> tuple[Storage, Array
     if states is None:
         states = dict.fromkeys(end for pair in entries for end in pair)
         states = range(len(states)) if set(states) == set(range(len(states))) else states
-    moves = {pair: value for pair, value in entries.items() if pair[0] != pair[1]}
-    stays = {pair[0]: value for pair, value in entries.items() if pair[0] == pair[1]}
-    G = Generator.from_rates(moves, states=states, loss=stays or 0.0)
-    return G.rates, G.loss, G.states
+    states = as_states(states) or ()
+    ends = positions((end for pair in entries for end in pair), states, len(states), "An entry")
+    values, n = real_array(list(entries.values()), "The entries"), len(states)
+    if values.ndim != 1 or not values.size:
+        raise InputError("Give one number for each (source, target) pair, and at least one pair.")
+    here, there = ends[::2], ends[1::2]
+    moves = from_edges(n, here[here != there], there[here != there], values[here != there])
+    stay = scatter(values[here == there], here[here == there], n)
+    return Dense(moves.to_dense()) if n <= DENSE_TABLE_STATES else moves, stay, states

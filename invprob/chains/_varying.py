@@ -6,7 +6,6 @@ import numpy as np
 
 from invprob._evolve.sampling import as_count
 from invprob._evolve.starts import as_law
-from invprob._evolve.systems import rescaled
 from invprob._model.arrays import Array, namespace
 from invprob._model.errors import InputError, LimitError
 from invprob._model.labels import States, as_states
@@ -74,7 +73,7 @@ def reversed_from(chain: Transitions, start: Any, steps: Any) -> VaryingChain:
 
 def turned(chain: Transitions, law: Array) -> Parts:
     """P(before | after) for one step from `law`. A state that cannot be reached stays put."""
-    flows = transposed(rescaled(chain.moves, law, np.ones(chain.n)))
+    flows = transposed(chain.moves.scale_rows(law))
     return normalised(Parts(flows, law * chain.stay, chain.states, chain.framed))
 
 

@@ -72,20 +72,19 @@ def _graph(chain: Chain, ax: Any) -> Any:
     numbered = np.count_nonzero(P) <= _LABELLED_EDGES
     for i, j in np.argwhere(P):
         a, b = points[i], points[j]
-        style = {"arrowstyle": "-|>", "lw": 0.5 + 1.5 * P[i, j], "color": "0.35"}
+        line = {"lw": 0.5 + 1.5 * P[i, j], "color": "0.35"}
         if i == j:
-            side, middle = 0.07 * np.array([-a[1], a[0]]), 1.47 * a
-            style |= {"connectionstyle": "arc3,rad=2.2", "shrinkA": 0, "shrinkB": 0}
-            a, b = 1.15 * a - side, 1.15 * a + side
+            turn, middle = np.linspace(0, 2 * np.pi, 60), 1.38 * a
+            ax.plot(1.2 * a[0] + 0.17 * np.cos(turn), 1.2 * a[1] + 0.17 * np.sin(turn), **line)
         else:
             middle = (a + b) / 2 + 0.1 * np.array([(b - a)[1], -(b - a)[0]])
             ends = {"patchA": nodes[i].get_bbox_patch(), "patchB": nodes[j].get_bbox_patch()}
-            style |= {"connectionstyle": "arc3,rad=0.2", **ends}
-        ax.annotate("", b, a, arrowprops=style, zorder=4)
+            style = {"arrowstyle": "-|>", "connectionstyle": "arc3,rad=0.2", **line, **ends}
+            ax.annotate("", b, a, arrowprops=style, zorder=4)
         if numbered:
             box = {"fc": "white", "ec": "none", "pad": 1}
             ax.text(*middle, f"{P[i, j]:.3g}", ha="center", va="center", size=8, bbox=box, zorder=5)
-    ax.set(xlim=(-1.6, 1.6), ylim=(min(points[:, 1].min() * 1.6, -0.5), 1.6), aspect="equal")
+    ax.set(xlim=(-1.6, 1.6), ylim=(points[:, 1].min() - 0.5, 1.5), aspect="equal")
     ax.set_axis_off()
     return ax
 

@@ -41,6 +41,8 @@ def test_competing_ends_and_a_trap():
     assert result.to_frame().loc["a"].tolist() == [np.inf, 0.5, 0.25, 0.25]
     assert ip.absorption(G, "b").mean == 0.25
     assert ip.absorption(G, {"a": 1e-9, "b": 1}).mean == np.inf
+    framed = ip.absorption(from_rates({("a", "b"): 2}).to_frame())
+    assert (framed.mean["a"], framed.ends.loc["a", "b"]) == (0.5, 1)
     assert "ends in end" in repr(ip.absorption(G, "a"))
 
 

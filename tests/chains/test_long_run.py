@@ -74,6 +74,8 @@ def test_first_passage_matrix_is_right_in_each_entry(P):
 def test_a_tiny_leak_is_certain_and_a_trap_takes_for_ever():
     chain = Chain([[0.5, 0.5, 0], [0.5, 0.5 - 1e-14, 1e-14], [0, 0, 1]])
     assert chain.hitting_probability(2).tolist() == [1, 1, 1]
+    assert (Chain(drift(500)).hitting_probability(499) == 1).all()
+    assert_allclose(chain.hitting_probability(0), [1, 1 - 2e-14, 0], rtol=1e-15)
     assert_allclose(chain.mean_hitting_time(0), [0, np.inf, np.inf])
     want = [[0, 2, 2e14 + 2], [np.inf, 0, 2e14], [np.inf, np.inf, 0]]
     assert_allclose(chain.mean_first_passage(), want, rtol=1e-13)

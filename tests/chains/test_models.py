@@ -105,7 +105,7 @@ def test_embedding_beyond_the_principal_logarithm():
         ([[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]], "not in one step"),
         ([[0.5, 0.5], [0.5, 0.5]], "singular"),
         ([[0.899, 0.1, 0.001], [0, 0.9, 0.1], [0, 0, 1]], "from 0 to 2"),
-        ([[0.2, 0.5, 0.3], [0.5, 0.2, 0.3], [0.45, 0.45, 0.1]], "negative and single"),
+        ([[0.2, 0.5, 0.3], [0.5, 0.2, 0.3], [0.45, 0.45, 0.1]], "eigenvalue -0.3 is negative"),
     ],
 )
 def test_reasons_that_there_is_no_generator(P, reason):
