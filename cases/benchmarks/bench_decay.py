@@ -33,9 +33,10 @@ def uranium_series() -> Iterator[Row]:
     wrong = (~np.isclose(theirs(peer.Inventory), exact, rtol=0.01, atol=0)).sum()
     row.note = f"the peer is over 1% off on {wrong} of {len(exact)} nuclides"
     yield row
-    np.testing.assert_allclose(ours(), exact, rtol=1e-9)
+    # The peer leaves branches that add up to 1.000001 as they are.
+    np.testing.assert_allclose(ours(), exact, rtol=1e-5)
     slow = once(lambda: theirs(peer.InventoryHP))
-    yield Row(job, row.first, row.warm, "radioactivedecay, exact", slow, note="equal to 1e-9")
+    yield Row(job, row.first, row.warm, "radioactivedecay, exact", slow, note="equal to 1e-5")
 
     years, inventory = np.logspace(-3, 9, 1000), peer.Inventory({"U-238": 1}, "g")
     yield compare(

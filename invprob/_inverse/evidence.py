@@ -20,7 +20,7 @@ from invprob._model.arrays import (
 )
 from invprob._model.errors import AccuracyError, InputError
 from invprob._model.generator import Generator
-from invprob._model.labels import States, label, positions
+from invprob._model.labels import States, label, positions, state_set
 from invprob._model.matrices import in_batch
 from invprob._model.schedule import Schedule
 from invprob._model.spectra import aligned, as_spectrum
@@ -95,6 +95,26 @@ def lifted(values: Array) -> tuple[Array, float]:
     if ((values > 0) & (values < TINY)).any() and values.max() < 1e280:
         return values * 2.0**64, 64 * np.log(2)
     return values, 0.0
+
+
+def as_observation(
+    observed: Any, among: Any, likelihood: Any, states: States, n: int
+) -> tuple[Array, States]:
+    """What was seen, as a likelihood for each state; and the labels of the states."""
+    if sum(given is not None for given in (observed, among, likelihood)) != 1:
+        raise InputError(
+            "Say what was seen with one of observed= (a state), among= (a set of states) and "
+            "likelihood= (a number for each state)."
+        )
+    if observed is not None:
+        return as_points(observed, states, n, "observed"), states
+    if among is None:
+        return as_likelihood(likelihood, states, n, "likelihood")
+    if not is_traced(among):
+        return 1.0 * state_set(among, states, n, "among"), states
+    if (among := jnp.asarray(among)).dtype == bool:
+        return as_likelihood(among, states, n, "among")
+    return as_points(jnp.atleast_1d(among), states, n, "among").max(-2), states
 
 
 def as_likelihood(

@@ -10,7 +10,7 @@ from invprob._evolve.structure import reaches
 from invprob._inverse.elapsed import Elapsed
 from invprob._inverse.evidence import (
     as_instant,
-    as_likelihood,
+    as_observation,
     as_points,
     as_prior,
     firm,
@@ -21,9 +21,9 @@ from invprob._inverse.log_evolution import RAREST, TOO_RARE
 from invprob._inverse.logs import log, log_normalised, peak, rescued
 from invprob._inverse.scaling import normalised, rescaled, tolerated
 from invprob._model.arrays import Array, batch_shape, checked, concrete, is_pandas, is_traced
-from invprob._model.errors import AccuracyError, ImpossibleError, InputError
+from invprob._model.errors import AccuracyError, ImpossibleError
 from invprob._model.generator import Generator
-from invprob._model.labels import States, label, like_input, listing, state_set
+from invprob._model.labels import States, label, like_input, listing
 from invprob._model.matrices import in_batch
 from invprob._model.schedule import Schedule, as_process
 from invprob._model.spectra import as_time
@@ -62,17 +62,7 @@ def posterior(
     """
     G = as_process(Q)
     law, states = as_prior(prior, G)
-    if sum(given is not None for given in (observed, among, likelihood)) != 1:
-        raise InputError(
-            "Say what was seen with one of observed= (a state), among= (a set of states) and "
-            "likelihood= (a number for each state)."
-        )
-    if observed is not None:
-        look = as_points(observed, states, G.n, "observed")
-    elif among is None:
-        look, states = as_likelihood(likelihood, states, G.n, "likelihood")
-    else:
-        look = jnp.asarray(among, float) if is_traced(among) else _mask(among, states, G.n)
+    look, states = as_observation(observed, among, likelihood, states, G.n)
     after, given = as_time(t), as_instant(prior_time, "prior_time")
     batch_shape(
         Q=G.batch,
@@ -123,10 +113,6 @@ def bridge(Q: Any, start: Any, end: Any, t: Any, times: Any) -> Any:
     )
     result = _conditioned(G, law, look, 0.0, at, after, G.states)[0]
     return like_input(result, G.states, Q, times, index=_rows(at, law, look))
-
-
-def _mask(among: Any, states: States, n: int) -> np.ndarray:
-    return state_set(among, states, n, "among").astype(float)
 
 
 def _rows(times: Array, law: Array, look: Array) -> Any:

@@ -32,6 +32,10 @@ def command(
         list[str] | None,
         typer.Option(help="A nuclide that was absent at the start; by default every daughter."),
     ] = None,
+    free: Annotated[
+        list[str] | None,
+        typer.Option(help="An unmeasured ancestor that may have been there in any amount."),
+    ] = None,
     time_unit: Annotated[
         str | None, typer.Option(help="The unit of the ages; in JSON, years by default.")
     ] = None,
@@ -44,16 +48,20 @@ def command(
     """
     from invprob import decay
     from invprob._model.errors import InvprobError
+    from invprob.cli._terminal import progress
 
     samples = decay.read_samples(table, unit=unit)
     nuclides = None if chain is None else decay.Chain.from_csv(chain)
-    options = {"on": on, "counting_time": counting_time, "daughters": daughter or None}
+    options: dict[str, Any] = {"on": on, "counting_time": counting_time, "level": level}
+    options |= {"daughters": daughter or None, "free": free or ()}
     ages = {}
-    for name, readings in samples.items():
-        try:
-            ages[name] = decay.age(nuclides, readings, level=level, **options)  # type: ignore[arg-type]
-        except InvprobError as fault:
-            raise type(fault)(f"Sample {name!r}: {fault}" if name else str(fault)) from None
+    with progress("Dating") as update:
+        for name, readings in samples.items():
+            try:
+                ages[name] = decay.age(nuclides, readings, **options)
+            except InvprobError as fault:
+                raise type(fault)(f"Sample {name!r}: {fault}" if name else str(fault)) from None
+            update(len(ages), len(samples))
     values = [_values(age.to(time_unit or "y")) for age in ages.values()]
     shown = {name: age.to(time_unit or age.natural_unit()) for name, age in ages.items()}
     clocks = [

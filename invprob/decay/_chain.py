@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from invprob._model.errors import InputError, LimitError
-from invprob._model.generator import Generator
+from invprob._model.generator import Generator, assemble
 from invprob._model.labels import listing
+from invprob._model.storage import Dense
 from invprob.decay._nuclides import FISSION, distinct, nuclide, tabulated
 from invprob.decay._quantities import quantity
 from invprob.decay._units import Unit, half_life_in_seconds, readable, seconds_in
@@ -103,9 +104,7 @@ class Chain:
         rates = self.decay_constants * seconds_in(unit)
         escaping = 1 - self.fractions.sum(1)
         loss = rates * np.where(escaping > 1e-15, escaping, 0.0)
-        return Generator.from_rates(
-            rates[:, None] * self.fractions, states=self.nuclides, loss=loss
-        )
+        return assemble(Dense(rates[:, None] * self.fractions), loss, self.nuclides)
 
     @property
     def decay_constants(self) -> np.ndarray:
@@ -133,6 +132,12 @@ class Chain:
                 "or add its half-life ('stable' if it has none)."
             )
         return self.nuclides.index(usual)
+
+    def mask(self, names: Iterable[str]) -> np.ndarray:
+        """Which nuclides are among `names`."""
+        chosen = np.zeros(len(self.nuclides), dtype=bool)
+        chosen[[self.position(name) for name in names]] = True
+        return chosen
 
     def names(self, which: np.ndarray) -> list[str]:
         """The nuclides that a mask picks."""
@@ -207,7 +212,7 @@ class Chain:
         if totals.max() > 1 + ROUNDED_BRANCHES:
             name = self.nuclides[int(totals.argmax())]
             raise InputError(f"The branches of {name} add up to {totals.max():g}, more than 1.")
-        return fractions[:, :n] / np.maximum(totals, 1.0)
+        return fractions[:, :n] / np.maximum(totals - fractions[:, n:], 1.0)
 
 
 def as_chain(chain: Any, names: Iterable[str]) -> Chain:

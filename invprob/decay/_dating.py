@@ -13,7 +13,7 @@ from invprob.decay._chain import Chain
 from invprob.decay._clocks import BRIEF, Clock, chronometer, clock_of
 from invprob.decay._lab import as_readings, as_sample
 from invprob.decay._nuclides import element
-from invprob.decay._readings import Sample
+from invprob.decay._readings import Reading, Sample
 
 
 def age(
@@ -50,19 +50,13 @@ def age(
     if not (isinstance(level, float) and 0 < level < 1):
         raise InputError(f"level is {level!r}; give a probability such as 0.95.")
     sample = as_sample(chain, measurements, unit, on, counting_time, also=_names(free))
-    clocks = _clocks(sample, daughters, _mask(sample.chain, free))
-    for start in as_readings(initial, unit, None, None) if initial is not None else ():
-        own = [
-            k
-            for k, c in enumerate(clocks)
-            if sample.chain.nuclides[c.daughter] == start.nuclides[0]
-        ]
-        if not own:
-            raise InputError(
-                f"initial= names {start.name}, whose numerator is no chronometer here."
-            )
-        clocks[own[0]] = clocks[own[0]]._replace(initial=start)
+    allowed = sample.chain.mask(_names(free))
+    clocks = _clocks(sample, daughters, allowed)
+    if initial is not None:
+        clocks = _started(clocks, as_readings(initial, unit, None, None), sample.chain)
     found = [chronometer(sample, clock, level) for clock in clocks]
+    for clock, result in zip(clocks, found, strict=True):
+        _require_unsupported(sample, clock, result)
     # The interval's level would flag one honest sample in twenty, and more with more clocks.
     agreed = len(found) == 1 or (level <= THREE_SIGMA and _agree(found))
     agreed = agreed or _agree([chronometer(sample, clock, THREE_SIGMA) for clock in clocks])
@@ -71,7 +65,7 @@ def age(
     if not agreed:
         oldest = _or_inf(found[0].upper)
         best = Chronometer("", (), math.nan, math.nan, math.nan, oldest, "discordant", {})
-    notes = _assumptions(sample, clocks, _mask(sample.chain, free))
+    notes = _assumptions(sample, clocks, allowed)
     return ModelAge(*best[2:], tuple(found), notes, "s", level, sample.date).to("y")
 
 
@@ -79,8 +73,16 @@ def _names(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _mask(chain: Chain, names: str | Iterable[str]) -> np.ndarray:
-    return np.isin(np.arange(len(chain.nuclides)), [chain.position(n) for n in _names(names)])
+def _started(clocks: list[Clock], starts: list[Reading], chain: Chain) -> list[Clock]:
+    """The clocks, each with its daughter's initial ratio if that is given."""
+    by_daughter = {clock.daughter: clock for clock in clocks}
+    for start in starts:
+        if (daughter := chain.position(start.nuclides[0])) not in by_daughter or not start.units:
+            raise InputError(
+                f"initial= needs a value for a chronometer's daughter, not {start.name}."
+            )
+        by_daughter[daughter] = by_daughter[daughter]._replace(initial=start)
+    return list(by_daughter.values())
 
 
 def _clocks(sample: Sample, daughters: Any, free: np.ndarray) -> list[Clock]:
@@ -91,7 +93,7 @@ def _clocks(sample: Sample, daughters: Any, free: np.ndarray) -> list[Clock]:
     elements = np.array([element(name) for name in chain.nuclides])
     removable = grown & ~(feeds[~grown] & (elements[~grown, None] == elements)).any(0)
     chosen = removable if removable.any() else grown
-    chosen = chosen if daughters is None else _mask(chain, daughters)
+    chosen = chosen if daughters is None else chain.mask(_names(daughters))
     if not chosen.any() or (chosen & ~grown).any():
         lacking = [
             chain.nuclides[i] for i in np.flatnonzero(chosen & ~grown if chosen.any() else measured)
@@ -117,6 +119,25 @@ def _require_one_scale(sample: Sample, clock: Clock) -> None:
         raise InputError(
             f"No measurement links {listing(names)} to each other. Give a ratio between them, or "
             "date the parts of the chain one at a time."
+        )
+
+
+def _require_unsupported(sample: Sample, clock: Clock, result: Chronometer) -> None:
+    """An unmeasured ancestor may be called absent only if its feeding a parent would not show."""
+    chain = sample.chain
+    time = result.age if result.status == "finite" else result.lower
+    precision = max(1e-3, result.sigma / time) if time > 0 else math.inf
+    # Feeding would make up for the parent's decay, which is half of λt on average.
+    decayed = clock.used & (chain.decay_constants * (time / 2) > precision)
+    decayed[clock.daughter] = False
+    outlasts = chain.half_lives[:, None] > np.minimum(chain.half_lives, time)
+    left_out = ~(clock.inside | clock.bypassed | sample.measured)
+    for i, j in np.argwhere(chain.leads_to & outlasts & decayed & left_out[:, None]):
+        ancestor, parent = chain.nuclides[i], chain.nuclides[j]
+        raise InputError(
+            f"{ancestor} was not measured, but may have been feeding {parent}, which would change "
+            f"the age. Measure it; or take it out of the chain and the table if it was absent; or "
+            "set it free, for the oldest possible age."
         )
 
 

@@ -39,6 +39,9 @@ def forward(
         raise InputError(
             "forward needs amounts at one instant: not ratios alone, limits or counts."
         )
+    if sample.blank.any():
+        name = sample.chain.names(sample.blank)[0]
+        raise InputError(f"{name} has no value; give one, or leave it out if it is absent.")
     seconds = _elapsed(t, sample, 1)
 
     def later(sample: Sample) -> np.ndarray:
@@ -80,7 +83,7 @@ def backward(
     if seconds.ndim:
         raise InputError("backward takes one time; call it once for each.")
     reach, measured = sample.chain.leads_to, sample.measured
-    inside = reach[measured].any(0) & reach[:, measured].any(1)
+    inside = reach[measured | sample.blank].any(0) & reach[:, measured].any(1)
     part = sample.chain.part(inside)
     if (part.leads_to & (sample.scales[inside, None] != sample.scales[inside]))[
         np.ix_(measured[inside], measured[inside])
@@ -90,7 +93,7 @@ def backward(
         _refuse_past_the_age(sample, part, float(seconds))
     lives = part.decay_constants * seconds
     memory = FORGETTING[1] if signed else _memory(sample)[inside]
-    brief = (part.leads_to & (lives - lives[:, None] > memory)).any(0)
+    brief = _brief(part, lives, memory)
     if (lives[~brief] > 300).any():
         name = part.nuclides[int(np.argmax(lives * ~brief))]
         raise AccuracyError(f"That is over 400 half-lives of {name}; use a shorter time.")
@@ -101,7 +104,7 @@ def backward(
     def earlier(sample: Sample, signed: bool = True) -> np.ndarray:
         part = sample.chain.part(inside)
         origins, (data, noise) = _origins(part, brief), sample.data(part, used)
-        design = noise.expected(np.asarray(ip.forward(part.generator(), origins, seconds)))
+        design = noise.expected(origins @ np.asarray(ip.transition(part.generator(), seconds)))
         own, sought = known & ~brief, known[~brief]
         weights = np.zeros(len(origins))
         weights[sought] = _substituted(design[np.ix_(sought, own)], data[own])
@@ -110,7 +113,7 @@ def backward(
 
             fitted = unmix(design, data, sample.data(part, used, plain=True)[1], intervals=False)
             weights = fitted.estimate
-        return np.where(known, weights @ origins, np.nan)
+        return np.where(known, np.maximum(weights @ origins, -np.inf if signed else 0.0), np.nan)
 
     notes = sample.assumptions(absent=reach[:, measured].any(1) & ~inside)
     for which, says in ((brief, "Taken to be in equilibrium then"), (~known, "Not determined")):
@@ -155,15 +158,29 @@ def _memory(sample: Sample) -> np.ndarray:
     return np.clip(np.nan_to_num(digits), *FORGETTING)
 
 
+def _brief(part: Chain, lives: np.ndarray, memory: Any) -> np.ndarray:
+    """Which nuclides forget, within `lives` mean lives, faster than every lasting ancestor."""
+    brief, above = np.zeros(len(lives), bool), part.leads_to & ~np.eye(len(lives), dtype=bool)
+    for i in np.argsort(above.sum(0)):
+        if above[:, i].any():
+            brief[i] = (lives - lives[above[:, i] & ~brief].max() > memory)[i]
+    return brief
+
+
 def _origins(part: Chain, brief: np.ndarray) -> np.ndarray:
-    """A row for one atom of each lasting nuclide, with its brief daughters in equilibrium."""
-    Q = part.generator().matrix
-    origins = np.eye(len(Q))[~brief]
-    for row, i in zip(origins, np.flatnonzero(~brief), strict=True):
-        fed = brief & part.leads_to[i]
-        # In equilibrium the daughters decline at their parent's rate.
-        row[fed] = _substituted(Q[i, i] * np.eye(fed.sum()) - Q[np.ix_(fed, fed)], Q[i, fed])
-    return origins
+    """A row for one atom of each lasting nuclide, with its brief descendants in equilibrium.
+
+    In equilibrium the rows span an invariant subspace: row @ Q is the combination of the rows that
+    its lasting entries give. Descendants come first, so each row is the only unknown one.
+    """
+    Q, rows = part.generator().matrix, np.diag(1.0 * ~brief)
+    for i in np.argsort(-part.leads_to.sum(0)):
+        if not brief[i]:
+            fed = brief & part.leads_to[i]
+            excess = Q - Q @ rows
+            matrix = Q[i, i] * np.eye(fed.sum()) - excess[np.ix_(fed, fed)]
+            rows[i, fed] = _substituted(matrix, excess[i, fed])
+    return rows[~brief]
 
 
 def _substituted(matrix: np.ndarray, data: np.ndarray) -> np.ndarray:

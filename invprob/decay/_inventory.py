@@ -84,6 +84,8 @@ class Inventory(Result):
 
     def _per_atom(self) -> np.ndarray:
         unit = amount_unit(self.unit)
+        if unit.kind == "activity":
+            return self.chain.decay_constants / unit.size
         return np.array([self.chain.per_atom(i, unit) for i in range(len(self.nuclides))])
 
     def _errors(self) -> np.ndarray:

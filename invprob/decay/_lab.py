@@ -50,7 +50,11 @@ def as_sample(
 ) -> Sample:
     """Measurements on a chain. A tabulated chain holds their nuclides, and `also` those named."""
     items = as_readings(given, unit, on, counting_time)
-    return Sample(as_chain(chain, [*also, *(name for i in items for name in i.nuclides)]), items)
+    chain = as_chain(chain, [*also, *(name for item in items for name in item.nuclides)])
+    blank = tuple(name for item in items if not item.units for name in item.nuclides)
+    if not (items := [item for item in items if item.units]):
+        raise InputError("There are no values; fill in at least one.")
+    return Sample(chain, items, blank)
 
 
 def as_readings(given: Any, unit: str | None, on: Any, counting_time: Any) -> list[Reading]:
@@ -67,9 +71,8 @@ def as_readings(given: Any, unit: str | None, on: Any, counting_time: Any) -> li
         items = next(iter(samples.values()))
     elif hasattr(given, "items"):
         items = [
-            reading(name, quantity(value, str(name), unit))
+            reading(name, None if _is_blank(value) else quantity(value, str(name), unit))
             for name, value in given.items()
-            if not (value is None or (isinstance(value, float) and math.isnan(value)))
         ]
     else:
         items = given
@@ -136,6 +139,7 @@ def _samples(table: Table, unit: str | None) -> dict[str, list[Reading]]:
         # A sample's name is often written on its first row alone.
         label = labels[row] or label
         if np.isnan(values[row]):
+            samples.setdefault(label, []).append(reading(names[row], None))
             continue
         try:
             if not (written := units[row] or table.unit(_VALUE) or unit):
@@ -151,8 +155,6 @@ def _samples(table: Table, unit: str | None) -> dict[str, list[Reading]]:
         except InputError as fault:
             raise table.error(row, str(fault)) from None
         samples.setdefault(label, []).append(item)
-    if not samples:
-        raise InputError(f"{table.name} has no values; fill in at least one.")
     return samples
 
 
@@ -205,6 +207,10 @@ def _refuse_unread(table: Table, pattern: str, column: tuple[str, ...]) -> None:
                 f"{table.name}: is column {heading!r} the {column[0]}? If so call it "
                 f"{column[0]!r}; if not, delete it."
             )
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _texts(table: Table, column: tuple[str, ...]) -> Any:

@@ -35,11 +35,13 @@ class Reading(NamedTuple):
         return "/".join(self.nuclides)
 
 
-def reading(name: Any, found: Quantity) -> Reading:
-    """The reading of "Sr-90" or of "Y-90/Sr-90"."""
+def reading(name: Any, found: Quantity | None) -> Reading:
+    """The reading of "Sr-90" or of "Y-90/Sr-90"; its value is NaN if nothing was `found`."""
     nuclides = tuple(map(nuclide, name.split("/") if isinstance(name, str) else [name]))
     if len(nuclides) > 2 or len(set(nuclides)) < len(nuclides):
         raise InputError(f"{name!r} is neither a nuclide nor a ratio such as 'Y-90/Sr-90'.")
+    if found is None:
+        return Reading(nuclides, (), math.nan, math.nan, False, False)
     units = ratio_units(found.unit) if len(nuclides) == 2 else (amount_unit(found.unit),)
     typed = math.isnan(found.sigma)
     # A rounding error is uniform within half a digit.
@@ -61,6 +63,7 @@ class Sample:
 
     chain: Chain
     readings: list[Reading]
+    unmeasured: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         n = len(self.chain.nuclides)
@@ -87,6 +90,11 @@ class Sample:
     @property
     def measured(self) -> np.ndarray:
         return ~np.isnan(self.atoms)
+
+    @property
+    def blank(self) -> np.ndarray:
+        """Which nuclides were listed without a value: they may be there."""
+        return self.chain.mask(self.unmeasured) & ~self.measured
 
     def response(self, part: Chain) -> np.ndarray | None:
         """From the atoms of `part` at the earliest date to what the counts average, if need be."""

@@ -26,6 +26,12 @@ def test_a_state_a_set_and_a_likelihood(compiles_nothing):
     np.testing.assert_allclose(tiny, unit(PRIOR * (P @ LOOK)), rtol=1e-12)
 
 
+def test_a_traced_set_is_states_or_a_mask():
+    run = jax.jit(lambda *sets: [ip.posterior(Q, PRIOR, 0.7, among=among) for among in sets])
+    found = run(np.array([0, 3, 0, 3]), np.array([True, False, False, True]))
+    np.testing.assert_allclose(found, [unit(PRIOR * expm(0.7 * Q)[:, ::3].sum(1))] * 2, rtol=1e-12)
+
+
 def test_the_prior_at_another_time():
     times = np.array([-0.02, 0.0, 0.3, 1.5])
     priors = np.array([PRIOR @ expm(Q * s) for s in times])

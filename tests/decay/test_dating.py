@@ -45,6 +45,18 @@ def test_an_unmeasured_ancestor_is_absent_unless_set_free():
     assert decay.age(chain, measured, free="U-238").age == pytest.approx(106.335667069631, rel=1e-6)
 
 
+def test_an_unmeasured_ancestor_that_would_matter_is_not_taken_as_absent():
+    measured = {"Sr-90": None, "Y-90": f"{sr90.YTTRIUM} ± 2%", "Zr-90": f"{sr90.ZIRCONIUM} ± 0.3%"}
+    for chain in (sr90.CHAIN, None):
+        with pytest.raises(
+            ip.InputError, match="Sr-90 was not measured, but may have been feeding"
+        ):
+            decay.age(chain, measured, unit="mol")
+    oldest = decay.age(sr90.CHAIN, measured, unit="mol", free="Sr-90")
+    assert oldest.age == pytest.approx(45.16, rel=1e-6)
+    assert np.isnan(decay.backward(sr90.CHAIN, measured, "1 d", unit="mol").amounts).all()
+
+
 def test_a_half_life_also_converts_activities():
     # Early on the activity ratio is t times the daughter's decay constant, whatever the parent's.
     chain = line(U234="245620 ± 2456 y", Th230="75584 ± 756 y")
