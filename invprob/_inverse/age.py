@@ -10,11 +10,12 @@ import numpy as np
 from invprob._inverse.ages.budget import rate_sensitivity, rate_sources
 from invprob._inverse.ages.finding import Finding, Status
 from invprob._inverse.ages.result import Age
-from invprob._inverse.ages.solve import find, march_unchecked
-from invprob._inverse.problem import Problem, as_problem, require_fit_size
+from invprob._inverse.ages.solve import fast_route, find
+from invprob._inverse.problem import FIT_STATES, Problem, as_problem, require_fit_size
 from invprob._inverse.readings import allowed_misfit, as_level
 from invprob._model.arrays import Array, is_pandas, is_traced, real_array
 from invprob._model.generator import Generator
+from invprob._model.host import on_device
 from invprob._model.labels import like_input
 
 _PLAIN = (np.ndarray, list, tuple, jax.Array)
@@ -40,19 +41,17 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
     """
     level, marched = as_level(level), None
     if noise is None and rate_sigma is None and (plain := _plain(Q, p)) is not None:
-        # Checks in Python would take longer than a small age does.
-        marched = march_unchecked(*plain)
-        if np.asarray(marched[3]).max(initial=0) < Status.UNDECIDED:
-            tau, states = marched[0], getattr(Q, "states", None)
-            question = None if tau.ndim else (*jax.tree.map(np.array, plain), None, None)
-            return Age(*marched, tau, tau, question=question, states=states, channels=states)
+        quick = _quick_age(*plain)
+        if np.asarray(quick.status_code).max(initial=0) < Status.UNDECIDED:
+            return quick
+        marched = quick.tau, quick.origin, quick.state_code, quick.status_code
     problem = as_problem(Q, p, noise)
     found, parts, sources = find(problem, level, marched), None, None
     if rate_sigma is not None:
         found, parts, sources = _with_rate_errors(problem, found, rate_sigma, level)
     single = not (is_traced(found) or np.ndim(found.tau))
     question = (problem.process, problem.data, problem.noise, found.extra) if single else None
-    found = found if is_traced(found) else jax.device_put(found)
+    found = on_device(found)
     tau, lower, upper = (_by_row(part, p) for part in (found.tau, found.lower, found.upper))
     return Age(
         tau,
@@ -71,6 +70,16 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
         sources,
         None if noise is None and rate_sigma is None else level,
     )
+
+
+@jax.jit
+def _quick_age(Q: Any, p: Array) -> Age:
+    """The fast route with the checks compiled in, as Python would take longer than a small age."""
+    problem = as_problem(Q, p, None)
+    tau, origin, state, status = fast_route(problem.with_rank(len(problem.batch)))
+    question = None if tau.ndim or problem.process.n > FIT_STATES else (Q, p, None, None)
+    labels = {"states": problem.states, "channels": problem.states}
+    return Age(tau, origin, state, status, tau, tau, question=question, **labels)
 
 
 def _plain(Q: Any, p: Any) -> tuple[Any, Array] | None:

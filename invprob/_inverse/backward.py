@@ -64,15 +64,7 @@ def _run(process: Any, p: Array, t: Array, signed: bool) -> tuple[Array, Array, 
     batch = np.broadcast_shapes(process.batch, p.shape[:-1], t.shape)
     p = jnp.broadcast_to(jnp.where(p < 0, 0.0, p), (*batch, process.n))
     if isinstance(process, Generator):
-        # A fast state that is empty and stays empty would still overflow.
-        occupied = jax.lax.stop_gradient(p) > 0
-        idle = (
-            ~occupied
-            & (process.rates.left(1.0 * occupied) == 0)
-            & (process.exit_rates * t[..., None] > 30)
-        )
-        if not process.is_sparse and batch == process.batch or not batch:
-            process = among_live(process, 1.0 - idle)
+        process = among_live(process, _may_matter(process, jax.lax.stop_gradient(p), t))
     # Fixed random signs on p show how its rounding errors grow, without forming |expm(-Q t)|.
     signs = np.random.default_rng(0).normal(size=(_PROBES, *[1] * len(batch), process.n))
     probes = jax.lax.stop_gradient(p) * signs
@@ -87,6 +79,16 @@ def _run(process: Any, p: Array, t: Array, signed: bool) -> tuple[Array, Array, 
         return result, precise, nearly | True, surely | True
     # Clipping dust must not cut off its derivative.
     return result - jnp.minimum(x, 0.0), precise, nearly, surely & nearly
+
+
+def _may_matter(G: Generator, p: Array, t: Array) -> Array:
+    """0 for the fast states that are empty and stay empty, which would still overflow; else 1."""
+    empty = p == 0
+    closed = ~(empty & (G.rates.left(1.0 * ~empty) > 0)).any(-1, keepdims=True)
+    own = (1,) * (p.ndim - G.loss.ndim) + G.loss.shape
+    shared = tuple(axis for axis in range(p.ndim - 1) if own[axis] == 1)
+    idle = (empty & closed).all(shared) & (G.exit_rates * t[..., None] > 30 + 0 * p).any(shared)
+    return 1.0 - idle.reshape(G.loss.shape)
 
 
 def _within_age(problem: Problem, t: np.ndarray) -> bool:

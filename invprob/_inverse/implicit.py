@@ -32,19 +32,17 @@ def fit_tangent(
     origin: Array,
     extra: Array,
     *,
-    emptied: Array | None = None,
     dt: Array | None = None,
     exact: bool = False,
 ) -> tuple[Array, Array]:
     """The changes of τ and of the origin of one fit, given the `change` of its problem.
 
     Args:
-        emptied: If given, τ was fitted too, and this is the state that empties.
-        dt: Otherwise, the change of the given τ.
+        dt: The change of τ if it was given; None if it was fitted too.
         extra: The standard deviation that the fit added to each reading's own.
         exact: The fit leaves no residual.
     """
-    n, timed = len(origin), emptied is not None
+    n, timed = len(origin), dt is None
     known = jnp.isfinite(tau) & (tau > 0 if timed else True) & ~jnp.isnan(origin).any()
     tau = jnp.where(known, tau, 0.0)
     # An origin may overflow in a state that loses its mass fast and feeds nothing.
@@ -58,9 +56,9 @@ def fit_tangent(
         gap, deviations, used = noise.linearised(noise.expected(x @ P), problem.data, extra)
         used &= known
         if problem.noise is None:
-            used &= exact <= (problem.data > 0)
+            used &= (problem.data > 0) | (not exact)
         design = noise.expected(jnp.concatenate([P, (x @ slope)[None]])) * free[:, None]
-        cov = jnp.diag(jnp.ones(len(gap))) * 0 if getattr(noise, "cov", None) is None else noise.cov
+        cov = jnp.zeros((len(gap),) * 2) if getattr(noise, "cov", None) is None else noise.cov
         return gap, deviations, used, design, cov
 
     P, slope = _propagators(problem, tau)
@@ -70,6 +68,8 @@ def fit_tangent(
     )
     weights = jnp.where(used, 1 / scale, 0.0)
     largest = jax.lax.stop_gradient(abs(design * weights).max(1))
+    # A τ on which no reading depends has no derivative that the fit could give.
+    spoiled = jnp.where(free[n] & ~(largest[n] > 0), jnp.nan, 1.0)
     free &= largest > 0
     units = jnp.where(free, _BALANCE / jnp.where(free, largest, 1.0), 0.0)
 
@@ -102,7 +102,7 @@ def fit_tangent(
         (change, jnp.zeros(()) if dt is None else dt),
     )[1]
     step = -jnp.linalg.solve(jax.jacfwd(local)(point), pushed)[: n + 1] * units
-    return step[n], step[:n]
+    return step[n] * spoiled, step[:n]
 
 
 def _propagators(problem: Problem, tau: Array) -> tuple[Array, Array]:

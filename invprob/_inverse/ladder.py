@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from invprob._evolve.dense import first_step, square, squarings
+from invprob._evolve.dense import square, with_lost_mass
 from invprob._evolve.structure import reaches
 from invprob._model.arrays import EPS
 from invprob._model.generator import Generator
@@ -110,12 +110,8 @@ class Ladder:
         return Rows(self._with_sink(tau)[:-1, :-1])
 
     def _with_sink(self, tau: float) -> np.ndarray:
-        time = np.asarray(tau)
-        count = squarings(self.rates, self.loss, time) if tau else np.zeros(())
-        matrix = first_step(self.rates, self.loss, time, count, False)
-        for _ in range(int(count)):
-            matrix = square(matrix, True, False)
-        return matrix
+        with np.errstate(divide="ignore"):
+            return with_lost_mass(self.rates, self.loss, np.asarray(tau), False, settle=False)
 
     def _rung(self, level: int) -> tuple[np.ndarray, Rows]:
         rungs = self._rungs

@@ -26,9 +26,13 @@ def least_squares(A: np.ndarray, b: np.ndarray, start: np.ndarray | None = None)
         return np.zeros(A.shape[1])
     scale[scale == 0] = 1.0
     few = start is None or A.shape[1] <= _FEW_COLUMNS
-    working = np.ones(A.shape[1], bool) if few else np.asarray(start) > 0
+    A, b = A / scale, b / size
+    if A.shape[1] == 1:
+        x = max(b @ A[:, 0], 0.0) / max(A[:, 0] @ A[:, 0], 1.0)
+    else:
+        x = _solve(A, b, np.ones(A.shape[1], bool) if few else np.asarray(start) > 0)
     with np.errstate(over="ignore"):
-        return _solve(A / scale, b / size, working) * size / scale
+        return x * size / scale
 
 
 def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndarray:
@@ -91,6 +95,10 @@ def column_gains(A: np.ndarray, used: np.ndarray, residual: np.ndarray) -> np.nd
 
 def orthonormal(columns: np.ndarray) -> np.ndarray:
     """An orthonormal basis of the span of independent columns."""
+    from scipy.linalg.lapack import dgeqrf, dorgqr
+
     if columns.shape[1] > 1:
-        return np.linalg.qr(columns)[0]
+        # These two take a quarter of the time of `qr` on the small matrices of a search.
+        factors, reflectors, _, _ = dgeqrf(columns, lwork=64 * columns.shape[1])
+        return dorgqr(factors[:, : len(reflectors)], reflectors, lwork=64 * columns.shape[1])[0]
     return columns / np.sqrt((columns * columns).sum())

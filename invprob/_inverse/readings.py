@@ -1,7 +1,7 @@
 """One set of measurements on the host, and the best nonnegative mix of given signals for it."""
 
 import abc
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -175,6 +175,7 @@ def as_level(level: float) -> float:
     return float(level)
 
 
+@lru_cache(maxsize=256)
 def allowed_misfit(freedom: float, level: float) -> float:
     """The misfit that a right model exceeds with probability 1 - level.
 

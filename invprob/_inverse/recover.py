@@ -21,7 +21,7 @@ from invprob._inverse.readings import as_level, readings_of, seen_states
 from invprob._inverse.unmix import CONSISTENT, Unmixed, unmix
 from invprob._model.arrays import Array, batch_shape, concrete, is_pandas, is_traced
 from invprob._model.errors import ImpossibleError, InputError
-from invprob._model.host import solve_rows
+from invprob._model.host import on_device, solve_rows
 from invprob._model.labels import States, like_input, state_set
 from invprob._model.progress import progress
 from invprob._model.results import Result
@@ -93,7 +93,7 @@ def recover(
     arguments = problem.with_rank(len(batch)), times[(None,) * (len(batch) - times.ndim)]
     solve = _traced if is_traced(arguments) else _recover
     found = solve(*arguments, weights[(None,) * len(batch)], level, batch)[0]
-    found = found if is_traced(found) else jax.device_put(found)
+    found = on_device(found)
     index = times if problem.data.ndim == 1 and isinstance(times, np.ndarray) else None
     spectra = (like_input(part, problem.states, p, Q, index=index) for part in found[:3])
     return Recovery(*spectra, *found[3:7], times, problem.states, names, level)

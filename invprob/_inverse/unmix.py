@@ -17,6 +17,7 @@ from invprob._model.noise import Noise
 # An end is final once it is known to this share of its distance from the estimate.
 _TOLERANCE = 0.01
 _MOST_PINS = 40
+_MANY_NEAR_ZERO = 2.5
 # Data are inconsistent with the model if their least misfit is this unlikely.
 CONSISTENT = 0.9999
 
@@ -93,9 +94,13 @@ class _Ranges:
         # Each amount's standard deviation if the others were known, and if the occupied were free.
         self.alone = 1 / size / np.maximum(np.linalg.norm(signals, axis=0), 1.0)
         self.used = best.amounts > 0
-        self.spread = np.linalg.pinv(signals[:, self.used]) / size[self.used, None]
-        self.allowed = allowed_misfit(
-            _freedom(signals[:, ~self.unseen], (best.amounts * size)[~self.unseen]), level
+        inverse = np.linalg.pinv(signals[:, self.used])
+        self.spread = inverse / size[self.used, None]
+        self.level = level
+        self.freedom = _freedom(signals[:, ~self.unseen], (best.amounts * size)[~self.unseen])
+        self.faint = self.used.copy()
+        self.faint[self.used] = (best.amounts * size)[self.used] < 3 * np.linalg.norm(
+            inverse, axis=1
         )
 
     def of(self, weights: np.ndarray) -> tuple[float, float]:
@@ -105,6 +110,9 @@ class _Ranges:
         if not seen.any():
             return 0.0, inf if open_ended else 0.0
         weights = weights * seen
+        # Each faint term may be fitting noise, and takes a degree of freedom to remove.
+        faint = max(np.count_nonzero(self.faint & seen) - 1, 0)
+        self.allowed = allowed_misfit(self.freedom + faint, self.level)
         spread = weights[self.used] @ self.spread
         peak = np.abs(spread).max(initial=0.0)
         sigma = peak * float(np.linalg.norm(spread / peak)) if peak else 0.0
@@ -152,8 +160,13 @@ class _Ranges:
 
 
 def _freedom(signals: np.ndarray, amounts: np.ndarray) -> float:
-    """The degrees of freedom of an interval: 1 if the data pin every amount down without their signs."""
-    if len(signals) < len(amounts):
-        return 2.5
-    singular = np.linalg.svd(signals, compute_uv=False)
-    return 1.0 if singular.min(initial=inf) * amounts.max(initial=0.0) > 3 else 2.5
+    """The degrees of freedom of an interval: 1 if no amount is near zero, as propagation gives.
+
+    Amounts near zero can absorb noise of one sign only, which biases the others. The allowances
+    for that are set by simulation.
+    """
+    if not 0 < len(amounts) <= len(signals):
+        return _MANY_NEAR_ZERO
+    _, singular, right = np.linalg.svd(signals, full_matrices=False)
+    deviations = np.linalg.norm(right.T / np.maximum(singular, 1e-100), axis=1)
+    return min(1.0 + 0.3 * np.count_nonzero(amounts < 3 * deviations), _MANY_NEAR_ZERO)

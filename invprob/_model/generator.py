@@ -244,7 +244,7 @@ def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
         exits = rates.row_sums()
         deficit = -diagonal - exits
         slack = tolerance * exits
-        ok = (deficit >= -slack) & (deficit < np.inf) & (lossy | (deficit <= slack))
+        ok = (deficit >= -slack) & (abs(deficit) < np.inf) & (lossy | (deficit <= slack))
         # A deficit at rounding level is no leak, but its derivative is kept, so that the
         # gradient with respect to a bare matrix is that of expm(Q t) with every entry free.
         real = (deficit > rounding * exits) & lossy

@@ -15,7 +15,7 @@ from invprob._model.arrays import (
 )
 from invprob._model.errors import InputError
 from invprob._model.labels import States, as_states, label, positions, square_frame
-from invprob._model.storage import Dense, Storage, from_edges
+from invprob._model.storage import Dense, Storage, from_scipy
 
 
 def split_matrix(matrix: Any, states: Any, name: str) -> tuple[Storage, Array, States]:
@@ -31,10 +31,9 @@ def split_matrix(matrix: Any, states: Any, name: str) -> tuple[Storage, Array, S
         raise InputError(f"{name} has shape {shape}; give a square matrix of at least one state.")
     n = shape[-1]
     if sparse:
-        entries = matrix.tocoo()
-        values, off = real_array(entries.data, name), entries.row != entries.col
-        storage = from_edges(n, entries.row[off], entries.col[off], values[off])
-        return storage, real_array(matrix.diagonal(), name), as_states(states, n)
+        if matrix.dtype.kind == "c":
+            raise InputError(f"{name} is complex; give real numbers.")
+        return *from_scipy(matrix), as_states(states, n)
     xp = namespace(matrix)
     off_diagonal = xp.where(xp.eye(n, dtype=bool), 0.0, matrix)
     return Dense(off_diagonal), matrix.diagonal(0, -2, -1), as_states(states, n)
@@ -42,7 +41,7 @@ def split_matrix(matrix: Any, states: Any, name: str) -> tuple[Storage, Array, S
 
 def _ordered(frame: Any, states: States, name: str) -> tuple[Any, States]:
     frame, own = square_frame(frame, name)
-    if states is None or own == tuple(range(len(frame))) != tuple(sorted(states, key=str)):
+    if states is None or (own == tuple(range(len(frame))) and set(own) != set(states)):
         return frame, states or own
     order = positions(states, own, len(frame), "states")
     return frame.iloc[order, order], states

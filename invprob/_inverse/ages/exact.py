@@ -16,10 +16,12 @@ from invprob._inverse.ages.finding import (
     Status,
     finding,
     has_grid,
+    least_loss,
     limiting_state,
     redundancy,
 )
 from invprob._inverse.ages.noisy import noisy_age
+from invprob._inverse.ages.points import point_origins
 from invprob._inverse.ages.search import Estimate, Search
 from invprob._inverse.ladder import Past, pieces_of
 from invprob._inverse.readings import readings_of
@@ -67,41 +69,58 @@ class _Attempt:
         self.bounded = high is not None
         self.held = Estimate(low, np.zeros(past.n))
         if high is not None:
-            self.held = self.search.estimate(low, high, _LEVEL, rounds)[0]
+            self.held = self._as_point(self.search.estimate(low, high, _LEVEL, rounds)[0])
         self.spare, self.occupied = redundancy(self.search, self.held, _CLEAR)
         self.spare += not self.bounded
+
+    def _as_point(self, held: Estimate) -> Estimate:
+        """Near equilibrium many origins pass. A single state that fits far better is the real one."""
+        trial = held.trial
+        if len(trial.occupied) > 3 or trial.mix.misfit < 1e-5 or self.search.past.n < 8:
+            return held
+        best = point_origins(self.search, held, 0.0)[0]
+        better = best.trial.mix.misfit < trial.mix.misfit / 4 and best.tau > 0.95 * held.tau
+        return best if better else held
 
     @property
     def sharp(self) -> bool:
         """Whether the origin is so simple, or fits so well, that it must be the real one."""
         return self.spare >= 1 and (self.occupied <= 2 or self.held.trial.mix.misfit < 1e-5)
 
-    def finding(self) -> Finding:
+    def finding(self, shared_loss: float) -> Finding:
         n, held = len(self.kept), self.held
         # States that were left out carry no weight in the derivative.
         extra = np.where(self.kept, self.extra, inf)
         if not self.bounded:
             return finding(Status.UNBOUNDED, inf, np.full(n, np.nan), extra)
-        origin = np.zeros(n)
+        origin, tamed = np.zeros((2, n))
         origin[self.kept] = held.trial.origin(self.search.past.n)
+        tamed[self.kept] = held.trial.origin(self.search.past.n, -shared_loss * held.tau)
         state = np.flatnonzero(self.kept)[limiting_state(self.search, held)]
         return finding(
-            Status.FINITE if held.tau else Status.ZERO, held.tau, origin, extra, state=state
+            Status.FINITE if held.tau else Status.ZERO,
+            held.tau,
+            origin,
+            extra,
+            state=state,
+            tamed=tamed,
         )
 
 
 def exact_age(process: Generator | Schedule, p: np.ndarray, tick: Callable[[], None]) -> Finding:
     """The age of one spectrum `p`, which may hold negative dust."""
     size = p.max()
-    dust, p = default_error(p / size), np.maximum(p / size, 0.0)
-    found = _at_best_precision(process, p, dust, tick)
+    found = _at_best_precision(process, p / size, tick)
     with np.errstate(over="ignore"):
-        return found._replace(origin=found.origin * size, extra=found.extra * size)
+        return found._replace(
+            origin=found.origin * size, tamed=found.tamed * size, extra=found.extra * size
+        )
 
 
 def _at_best_precision(
-    process: Generator | Schedule, p: np.ndarray, dust: np.ndarray, tick: Callable[[], None]
+    process: Generator | Schedule, p: np.ndarray, tick: Callable[[], None]
 ) -> Finding:
+    dust, proven, p = default_error(p), max(-3 * p.min(), 0.0), np.maximum(p, 0.0)
     pieces = pieces_of(process)
     links = sum(G.rates.to_dense() > 0 for G in pieces) > 0
     live = reaches(Dense(1.0 * links.T), p > 0, np.ones(len(p), bool))
@@ -110,21 +129,22 @@ def _at_best_precision(
     kept = live | hidden
     past = Past(process, kept)
     gridded = has_grid(process)
+    loss = float(least_loss(process, p)) if isinstance(process, Generator) else 0.0
     dusty = _Attempt(past, kept, p, dust, tick, rounds=24 if gridded else 60)
     if dusty.sharp:
-        return dusty.finding()
+        return dusty.finding(loss)
     if gridded:
         return noisy_age(process, p, exact_noise(len(p)), 0.95, tick, outliers=False)
     if kept.sum() > 3:
         rough = _Attempt(past, kept, p, ROUGH * (p + p.sum() / 10), tick, rounds=24)
         if rough.spare >= 3 and rough.occupied <= min(2, dusty.occupied - 1):
-            return rough.finding()
+            return rough.finding(loss)
     if dusty.spare >= 1 or p[live].min() > _CLEAR * dust[0]:
-        return dusty.finding()
-    if (fed := _fed(process, p)) is not None:
+        return dusty.finding(loss)
+    if (fed := _fed(process, p)) is not None and not proven:
         return finding(Status.ZERO, 0.0, p, dust, state=fed)
     past = Past(process, live) if hidden else past
-    return _Attempt(past, live, p, np.zeros(len(p)), tick).finding()
+    return _Attempt(past, live, p, np.full(len(p), proven), tick).finding(loss)
 
 
 def _fed(process: Generator | Schedule, p: np.ndarray) -> int | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from invprob._inverse.ages.search import Estimate, Search
 from invprob._inverse.ladder import pieces_of
-from invprob._model.arrays import Array
+from invprob._model.arrays import Array, namespace
 from invprob._model.generator import Generator
 from invprob._model.schedule import Schedule
 
@@ -37,13 +37,17 @@ class Finding(NamedTuple):
     tau_without_outlier: Array
     # The standard deviation that the fit added to each channel's own.
     extra: Array
+    # For derivatives where the origin overflows: the origin if the least loss were taken away.
+    tamed: Array
 
 
 def finding(
-    status: Status, tau: float, origin: np.ndarray, extra: np.ndarray, **fields: float
+    status: Status, tau: float, origin: np.ndarray, extra: np.ndarray, **fields: Array
 ) -> Finding:
     """A finding whose other fields say that there is nothing more to tell."""
-    return Finding(tau, origin, -1, status, tau, tau, 0.0, -1, np.nan, extra)._replace(**fields)
+    return Finding(tau, origin, -1, status, tau, tau, 0.0, -1, np.nan, extra, origin)._replace(
+        **fields
+    )
 
 
 def limiting_state(search: Search, held: Estimate) -> int:
@@ -76,6 +80,11 @@ def grid_error(process: Generator | Schedule, p: np.ndarray, tau: float) -> np.n
         pieces = process.spans(process.end - tau, tau)
     errors = [G.grid_error.of(p, float(span)) for G, span in pieces if G.grid_error is not None]
     return np.sum(errors, axis=0) if errors else np.zeros(len(p))
+
+
+def least_loss(G: Generator, p: Array) -> Array:
+    """The loss that all occupied states share. It scales the origin and leaves the age alone."""
+    return namespace(G.loss, p).where(p > 0, G.loss, np.inf).min(-1)
 
 
 def has_grid(process: Generator | Schedule) -> bool:

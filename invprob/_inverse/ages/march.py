@@ -7,6 +7,7 @@ States come first and the batch last, where small problems vectorise.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
@@ -19,14 +20,14 @@ from invprob._model.noise import FINEST
 from invprob._model.storage import Dense, Storage
 
 # A step of this many jumps leaves out 1.5^21 / 21! = 1e-16 at this degree.
-_STEP, _DEGREE = 1.5, 20
+_STEP, _DEGREE = 1.5, 21
 _ERROR_DEGREE = 6
 _DUST = 1e-12
 # How far, as a share of itself, errors may move a trusted root. Where several states empty at
 # once the slow route can do better, so less is allowed.
 _LONE_SHIFT, _TIED_SHIFT = 3e-5, 3e-7
 _NEWTON_STEPS = 24
-_UNROLLED_STATES = 24
+_FEW_STATES, _UNROLLED_STATES = 8, 24
 _CHUNK_ENTRIES = 16_384
 
 
@@ -86,107 +87,114 @@ def _march_batch(size: int, batched: Any, *arguments: Any) -> Any:
     return march(rates, loss, p), (True,) * 4
 
 
-def _inflow(storage: Storage, width: int) -> Callable[[Array], Array]:
-    """x -> x @ R for the columns of x."""
-    n = storage.n
-    if not isinstance(storage, Dense) or (n > _UNROLLED_STATES and storage.batch):
-        return lambda x: storage.left(x.T).T
-    if n > (_UNROLLED_STATES if storage.batch else 8):
-        return lambda x: storage.values.T @ x
-    R = jnp.moveaxis(storage.values.reshape(-1, n, n), 0, -1)
-    return lambda x: sum(R[i] * x[i] for i in range(n))
+def _operator(storage: Storage, scale: Array, diagonal: Array) -> Callable[[Array], Array]:
+    """x -> x @ (R scale + diag(diagonal)) for the columns of x."""
+    n, dense = storage.n, isinstance(storage, Dense)
+    if dense and n <= (_UNROLLED_STATES if storage.batch else _FEW_STATES):
+        matrix = jnp.moveaxis(storage.values.reshape(-1, n, n), 0, -1) * scale
+        matrix = jnp.where(np.eye(n, dtype=bool)[..., None], diagonal, matrix)
+        return lambda x: reduce(jnp.add, (matrix[i] * x[i] for i in range(n)))
+    if dense and not storage.batch:
+        return lambda x: (storage.values.T @ x) * scale + diagonal * x
+    return lambda x: storage.left(x.T).T * scale + diagonal * x
+
+
+def _least(x: Array) -> Array:
+    """The minimum over states. XLA vectorises a few written-out rows, but not a reduction."""
+    return reduce(jnp.minimum, x) if len(x) <= _FEW_STATES < x.shape[1] else x.min(0)
 
 
 def _lanes(storage: Storage, exits: Array, p: Array) -> tuple[Array, Array, Array, Array]:
-    inflow, live = _inflow(storage, p.shape[1]), p > 0
-    size = p.max(0)
+    live, size = p > 0, -_least(-p)
     p = p / size
-    fastest = jnp.where(live, exits, 0.0).max(0)
+    fastest = -_least(jnp.where(live, -exits, 0.0))
     unit = 1 / jnp.where(fastest > 0, fastest, 1.0)
     exits = jnp.where(live, exits * unit, 0.0)
-    feed = jnp.where(live, 0.0, inflow(p) * unit)
-    fed, still = feed.max(0), fastest == 0
-    valid = jnp.isfinite(p.sum(0) + exits.sum(0) + fed)
-
-    def jump(x: Array) -> Array:
-        return inflow(x) * unit + (1 - exits) * x
+    jump = _operator(storage, unit, 1 - exits)
+    feed = jnp.where(live, 0.0, jump(p))
+    fed, still = -_least(-feed), fastest == 0
+    valid = jnp.isfinite(size + fastest + fed) & (size > 0)
 
     idle = ~valid | still | (fed > 0)
-    steps, terms, ended = _to_first_negative(jump, p, idle, 40 if len(p) < 256 else 400)
-    s, converged = _root(terms, steps, ended)
-    value, slope = (jnp.exp(s) * part for part in _polynomial(terms, s))
+    steps, powers, ended = _to_first_negative(jump, p, idle, 40 if len(p) < 256 else 400)
+    s, converged = _root(powers, steps, ended)
+    value, slope = jnp.exp(s) * _polynomial(powers, s)
     jumps = steps * _STEP + s
 
-    error = FINEST * p + _DUST * jnp.minimum(p.sum(0), 100.0) * live
-    error = _grown(
-        lambda x: inflow(x) * unit + exits * x, error, jumps, jnp.where(ended, steps + 1, 0)
-    )
-    falling = slope < 0
-    shifts = jnp.where(falling, -1 / slope, jnp.inf)
-    state = jnp.where(falling, value * shifts, jnp.inf).argmin(0)
-    first = jnp.arange(len(p))[:, None] == state
-    shift = jnp.where(first, error * shifts, 0.0).sum(0)
-    tied = (live & (value < 10 * (error + abs(slope) * shift))).sum(0) > 1
+    error = FINEST * p + _DUST * min(len(p), 100) * live
+    error = _grown(_operator(storage, unit, exits), error, jumps, jnp.where(ended, steps + 1, 0))
+    reach = jnp.where(slope < 0, -value / slope, jnp.inf)
+    first = reach == _least(reach)
+    shift = _least(jnp.where(first, error / abs(slope), jnp.inf))
+    tied = _least(jnp.where(live & ~first, value - 10 * (error - slope * shift), 1.0)) < 0
     trusted = converged & (shift <= jnp.where(tied, _TIED_SHIFT, _LONE_SHIFT) * jumps)
-    trusted &= (value >= -1e-4 * error).all(0)
+    trusted &= _least(value + 1e-4 * error) >= 0
 
     # A trickle into an empty state may be a tail that underflowed.
     zero, unbounded = valid & (fed > 1e-5), valid & still
-    status = jnp.select(
-        [zero, unbounded, trusted], [Status.ZERO, Status.UNBOUNDED, Status.FINITE], Status.UNDECIDED
+    status = jnp.where(
+        unbounded, Status.UNBOUNDED, jnp.where(trusted, Status.FINITE, Status.UNDECIDED)
     )
-    tau = jnp.select([~valid, fed > 0, still], [jnp.nan, 0.0, jnp.inf], jumps * unit)
+    tau = jnp.where(fed > 0, 0.0, jnp.where(still, jnp.inf, jumps * unit))
     origin = jnp.where(zero, p, jnp.where(first, 0.0, jnp.maximum(value, 0.0))) * size
-    state = jnp.select([zero, trusted], [feed.argmax(0), state], -1)
-    return tau, jnp.where(zero | trusted, origin, jnp.nan), state, status.astype(int)
+    emptied = jnp.where(zero, feed == fed, first)
+    state = _least(jnp.where(emptied, jnp.arange(len(p))[:, None], len(p)))
+    return (
+        jnp.where(valid, tau, jnp.nan),
+        jnp.where(zero | trusted, origin, jnp.nan),
+        jnp.where(zero | trusted, state, -1),
+        jnp.where(zero, Status.ZERO, status).astype(int),
+    )
 
 
 def _to_first_negative(
     jump: Callable[[Array], Array], p: Array, idle: Array, most: int
 ) -> tuple[Array, Array, Array]:
-    """The whole steps that stay nonnegative, the Taylor terms of the next, and if it ends negative.
+    """The whole steps that stay nonnegative, x U^k for the next, and whether it ends negative.
 
     The valid times form an interval, so a state that dips inside a step leaves one negative.
     """
 
-    def term(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        terms, last, total = state
-        last = jump(last) * (-_STEP / k)
-        return terms.at[k].set(last), last, total + last
-
     def step(state: Any) -> Any:
-        steps, x, terms, going, _ = state
-        terms, _, end = jax.lax.fori_loop(1, _DEGREE + 1, term, (terms.at[0].set(x), x, x))
-        ended = (end < 0).any(0)
+        steps, x, _, going, _ = state
+        powers = jax.lax.scan(lambda x, _: (jump(x), x), x, length=_DEGREE + 1)[1]
+        end = _series(powers, _STEP) * np.exp(_STEP)
+        ended = _least(end) < 0
         going = going & ~ended & (steps < most)
-        return steps + going, jnp.where(going, end * np.exp(_STEP), x), terms, going, ended
+        return steps + going, jnp.where(going, end, x), powers, going, ended
 
     start = jnp.zeros(idle.shape, int), p, jnp.zeros((_DEGREE + 1, *p.shape)), ~idle, idle
-    steps, _, terms, _, ended = jax.lax.while_loop(lambda state: state[3].any(), step, start)
-    return steps, terms, ended & ~idle
+    steps, _, powers, _, ended = jax.lax.while_loop(lambda state: state[3].any(), step, start)
+    return steps, powers, ended & ~idle
 
 
-def _polynomial(terms: Array, s: Array) -> tuple[Array, Array]:
+def _series(powers: Array, s: Array) -> Array:
+    """The sum of (-s)^k / k! times `powers[k]`, but for the last."""
+    total = powers[_DEGREE - 1]
+    for k in range(_DEGREE - 1, 0, -1):
+        total = powers[k - 1] + total * (s * (-1 / k))
+    return total
+
+
+def _polynomial(powers: Array, s: Array) -> Array:
     """The spectrum and its slope `s` jumps into the step, both divided by e^s."""
-    value, slope, share = terms[-1], 0.0, s / _STEP
-    for k in range(_DEGREE - 1, -1, -1):
-        value, slope = value * share + terms[k], slope * share + value
-    return value, slope / _STEP + value
+    value, following = _series(powers, s), _series(powers[1:], s)
+    return jnp.stack([value, value - following])
 
 
-def _root(terms: Array, steps: Array, ended: Array) -> tuple[Array, Array]:
+def _root(powers: Array, steps: Array, ended: Array) -> tuple[Array, Array]:
     """The first zero of any state: the shortest of their Newton steps, kept inside a bracket."""
 
     def step(state: Any) -> Any:
         count, low, high, s, going = state
-        value, slope = _polynomial(terms, s)
-        negative = value.min(0) < 0
+        value, slope = jax.lax.optimization_barrier(_polynomial(powers, s))
+        negative = _least(value) < 0
         low, high = jnp.where(negative, low, s), jnp.where(negative, s, high)
         # A state that is negative and rising has its root somewhere behind.
-        move = jnp.where(slope < 0, -value / slope, jnp.where(value < 0, -jnp.inf, jnp.inf)).min(0)
+        move = _least(jnp.where(slope < 0, -value / slope, jnp.where(value < 0, -jnp.inf, jnp.inf)))
         inside = (s + move >= low) & (s + move <= high)
         following = jnp.where(going, jnp.where(inside, s + move, (low + high) / 2), s)
-        going &= ~(inside & (abs(move) <= 1e-9 * jnp.minimum(steps + following, 1.0)))
+        going &= ~(inside & (abs(move) <= 1e-8 * jnp.minimum(steps + following, 1.0)))
         return count + 1, low, high, following, going
 
     zero = jnp.zeros(steps.shape)

@@ -16,6 +16,7 @@ from invprob._inverse.ages.finding import (
     redundancy,
 )
 from invprob._inverse.ages.open_ended import open_ended_age
+from invprob._inverse.ages.points import point_origins
 from invprob._inverse.ages.search import Estimate, Search, Trial, crossing
 from invprob._inverse.ladder import Past
 from invprob._inverse.nonnegative import column_gains
@@ -29,8 +30,11 @@ _GENEROUS = 0.9995
 # Relative errors on another solver's tails are errors on dust; this share of the mass covers it.
 _DUST = 1e-12
 _CLEAR = 5.0
-# A reading cuts the age short if the age is at least this many times as long without it.
-_CUT = 2.0
+# A fall in misfit that does not earn an origin more states, but hints that it is no single one.
+_HINT = 8.0
+# A reading cuts the age short if the age is this many times as long without it. Any clock does a
+# little of that, so the second factor applies unless the other readings confirm each other.
+_CUT, _DEEP_CUT = 1.5, 10.0
 
 
 def noisy_age(
@@ -61,7 +65,8 @@ def noisy_age(
         if Search(past, readings, tick).at(_CUT * np.nan_to_num(found.upper)).passes(level):
             search = Search(Past(process, seen=seen_states(without, noise)), readings, tick)
             other = _Attempt(search, best.extra, level)
-            if other.held is not None and not other.held.tau < _CUT * found.upper:
+            cut = _CUT if other.spare > other.occupied else _DEEP_CUT
+            if other.held is not None and not other.held.tau < cut * found.upper:
                 return found._replace(outlier=channel, tau_without_outlier=other.held.tau)
     return found
 
@@ -79,8 +84,14 @@ class _Attempt:
             self.low, self.high = search.bracket(strictness := level)
         if self.low is not None and self.high is not None:
             held, self.low, self.high = search.estimate(self.low, self.high, strictness)
-            self.held = self._simplified(self._completed(held))
+            held = self._completed(held)
+            self.held = self._simplified(held)
+            self.spread_out = self.held.trial.mix.misfit > held.trial.mix.misfit + _HINT
             self.spare, self.occupied = redundancy(search, self.held, _CLEAR)
+            self.rivals = [self.held]
+            if self.simple:
+                self.rivals = point_origins(search, self.held, allowed_misfit(1, level))
+                self.held = self.rivals[0]
 
     @property
     def simple(self) -> bool:
@@ -93,7 +104,8 @@ class _Attempt:
             return finding(Status.INCONSISTENT, nan, nothing, self.extra, sigma=nan)
         if held is None:
             return open_ended_age(search, self.low, self.level, self.extra)
-        lower = 0.0 if self._is_broad(held) else self._lower(held)
+        youngest = min(self.rivals, key=lambda rival: rival.tau)
+        lower = 0.0 if self.spread_out or self._is_broad(held) else self._end(youngest, 0.0)
         return finding(
             Status.FINITE if held.tau else Status.ZERO,
             held.tau,
@@ -136,7 +148,7 @@ class _Attempt:
                 break
             wider = search.hold(np.sort([*free, gains.argmax()]), held.tau)
             gain = held.trial.mix.misfit - wider.trial.mix.misfit
-            if gain < self._significant or wider.tau < held.tau / _CUT:
+            if gain < self._significant or wider.tau < held.tau / 2:
                 break
             held = wider
         return held
@@ -181,34 +193,34 @@ class _Attempt:
     def _end(self, held: Estimate, limit: float) -> float:
         """The end of the held fit's interval on the way to `limit`."""
         excess, near = self._profile(held), held.tau
-        reach = max(-1.02 * excess(near) * held.sigma, 1e-14 * near)
+        reach = max(-1.003 * excess(near) * held.sigma, 1e-14 * near)
         while near != limit:
             far = (
                 limit
                 if reach >= abs(limit - held.tau)
                 else held.tau + np.sign(limit - near) * reach
             )
-            if excess(far) >= 0:
-                return crossing(excess, near, far, 1e-4 * abs(far - near))
+            if excess(far) >= -0.01:
+                return crossing(excess, near, far, 0.01)
             near, reach = far, 2 * reach
         return limit
-
-    def _lower(self, held: Estimate) -> float:
-        return self._end(held, 0.0)
 
     def _upper(self, held: Estimate) -> float:
         """The later of the held fit's end and the last time at which any origin passes."""
         assert self.high is not None
         upper = self._end(held, max(self.high.tau, held.tau))
+        # Above this baseline the misfit's root is nearly straight.
+        least = min(held.trial.mix.misfit, held.trial.mix.freedom)
 
         @cache
         def excess(tau: float) -> float:
             trial: Trial = self.high if tau == self.high.tau else self.search.at(tau)  # type: ignore[union-attr, assignment]
-            return sqrt(trial.mix.misfit) - sqrt(allowed_misfit(trial.mix.freedom, self.level))
+            allowed = allowed_misfit(trial.mix.freedom, self.level)
+            return sqrt(max(trial.mix.misfit - least, 0.0)) - sqrt(max(allowed - least, 0.0))
 
         if upper >= self.high.tau or excess(upper) > -1e-3:
             return upper
-        return crossing(excess, upper, self.high.tau, 0.01 * (upper - held.tau))
+        return crossing(excess, upper, self.high.tau, 0.05)
 
 
 def relative_dust(data: np.ndarray, noise: Noise) -> np.ndarray:

@@ -38,7 +38,7 @@ def open_ended_age(search: Search, oldest: Trial, level: float, extra: np.ndarra
         while near < oldest.tau and not np.isnan(least := margins(far).min()):
             if least <= margin:
                 return crossing(
-                    lambda tau: np.nan_to_num(margins(tau).min()) - margin, near, far, 0.0
+                    lambda tau: np.nan_to_num(margins(tau).min()) - margin, near, far, 1e-7
                 )
             near, far = far, 2 * far
         return inf

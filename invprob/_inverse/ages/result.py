@@ -67,7 +67,7 @@ class Age(Result):
 
     @property
     def outlier(self) -> Any:
-        """The one reading without which the age would be at least twice `upper`, or None."""
+        """The one reading without which the age would be far longer, or None."""
         return _read(
             self.outlier_code, lambda code: None if code < 0 else label(self.channels, code)
         )

@@ -6,7 +6,7 @@ shows which states must be empty; holding them empty and fitting τ gives the es
 """
 
 from collections.abc import Callable
-from math import ceil, frexp, inf, ldexp, log2, sqrt
+from math import ceil, copysign, frexp, hypot, inf, ldexp, log2, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -37,14 +37,21 @@ class Trial(NamedTuple):
         """The signal in each measured channel."""
         return self.design @ self.mix.amounts
 
+    def alone(self) -> "Trial":
+        """The same fit, of all states, as one in which the empty states are held empty."""
+        free = self.occupied
+        mix = self.mix._replace(amounts=self.mix.amounts[free])
+        logs = None if self.logs is None else self.logs[free]
+        return Trial(self.tau, mix, free, self.design[:, free], logs)
+
     def passes(self, level: float) -> bool:
         return self.mix.misfit <= allowed_misfit(self.mix.freedom, level)
 
-    def origin(self, n: int) -> np.ndarray:
+    def origin(self, n: int, log_scale: float = 0.0) -> np.ndarray:
         amounts = self.mix.amounts
         if self.logs is not None:
             with np.errstate(over="ignore", divide="ignore"):
-                amounts = np.exp(np.log(amounts) - self.logs)
+                amounts = np.exp(np.log(amounts) + (log_scale - self.logs))
         if self.among is None:
             return amounts
         origin = np.zeros(n)
@@ -64,8 +71,8 @@ class Estimate(NamedTuple):
 
     @property
     def sigma(self) -> float:
-        size = np.abs(self.slope).max()
-        return 1 / size / float(np.linalg.norm(self.slope / size)) if size else inf
+        size = hypot(*self.slope.tolist())
+        return 1 / size if size else inf
 
 
 class Search:
@@ -122,7 +129,7 @@ class Search:
                 held, free = None, high.occupied
                 due = count if len(free) <= _FEW else max(due, count + 1)
             if held is None and count >= due:
-                held, due = self._passing(free, high.tau, level), count + 4
+                held, due = self._passing(high, level), count + 4
             tau = (low.tau + high.tau) / 2
             if held is not None:
                 allowed = allowed_misfit(held.trial.mix.freedom + 1, level)
@@ -140,20 +147,26 @@ class Search:
             if high.mix.misfit < 1.02 * low.mix.misfit and high.tau < 1.01 * low.tau:
                 break
         # If the failing origin lacks a state that the data need, the passing one has to serve.
-        held = self._passing(high.occupied, high.tau, level)
+        held = self._passing(high, level, patient=True)
         return held or Estimate(low, _slope(low, high)), low, high
 
-    def _passing(self, free: np.ndarray, tau: float, level: float) -> Estimate | None:
-        held = self.hold(free, tau)
+    def _passing(self, high: Trial, level: float, patient: bool = False) -> Estimate | None:
+        hopeless = inf if patient else 10 * allowed_misfit(high.mix.freedom, level)
+        held = self._descend(high.alone(), hopeless)
         return held if held.trial.passes(level) else None
 
     def hold(self, free: np.ndarray, tau: float) -> Estimate:
-        """The best τ near `tau` when only the `free` states may be occupied.
+        """The best τ near `tau` when only the `free` states may be occupied."""
+        return self._descend(self.at(tau, free), inf)
 
-        Gauss-Newton steps on the residual, with a secant for its slope: that needs no product with
-        Q, which cancels badly where Q is stiff.
+    def _descend(self, best: Trial, hopeless: float) -> Estimate:
+        """Gauss-Newton steps in τ, given up if they are bound for a `hopeless` misfit.
+
+        The residual's slope is a secant: that needs no product with Q, which cancels badly where Q
+        is stiff.
         """
-        best, other = self.at(tau, free), self.at(tau * (1 - 2**-7), free)
+        free = best.among
+        other = self.at(_rounded(best.tau * (1 - 2**-7), best.tau * 2**-9), free)
         slope, limit = _slope(best, other), inf
         best = min(best, other, key=_misfit)
         for _ in range(40):
@@ -162,6 +175,8 @@ class Search:
                 break
             step = -float(best.mix.residual @ (slope * sigma)) * sigma
             if abs(step) <= max(2e-15 * best.tau, 1e-6 * sigma * min(1.0, sqrt(best.mix.misfit))):
+                break
+            if best.mix.misfit - 2 * min(abs(step / sigma), 1e100) ** 2 > hopeless:
                 break
             tau = best.tau + min(max(step, -limit, -0.75 * best.tau), limit, best.tau or inf)
             if step < -best.tau and best.tau < sigma:
@@ -172,7 +187,7 @@ class Search:
             change = np.abs(other.mix.residual - best.mix.residual).max()
             if change > 1e-3 or (change > 1e-7 and abs(tau - best.tau) > 1e-9 * tau):
                 slope = _slope(best, other)
-            elif abs(step) < 1e-4 * sigma:
+            if abs(step) < min(1e-4 * sigma, 1e-6 * tau):
                 # Misfits this close differ by rounding; the step itself is the better guide.
                 return Estimate(other, slope)
             if _misfit(other) <= _misfit(best) + 1e-12 * (1 + _misfit(best)):
@@ -183,10 +198,20 @@ class Search:
 
 
 def crossing(excess: Callable[[float], float], a: float, b: float, tolerance: float) -> float:
-    """The time between `a` and `b` at which `excess` changes sign."""
-    from scipy.optimize import brentq
+    """The time between `a` and `b` at which `excess` changes sign.
 
-    return float(brentq(excess, a, b, xtol=max(tolerance, 1e-300), rtol=1e-12, disp=False))
+    It is interpolated from a time whose excess is within `tolerance`, which `brentq` cannot do.
+    """
+    at_a, at_b, weight = excess(a), excess(b), 1.0
+    for _ in range(60):
+        if min(abs(at_a), abs(at_b)) <= tolerance or abs(b - a) <= 1e-6 * tolerance * abs(b):
+            break
+        c = b + (a - b) * at_b / (at_b - weight * at_a)
+        at_c = excess(c)
+        # Halving the weight of an end that stays keeps false position from stalling.
+        a, at_a, weight = (a, at_a, weight / 2) if at_c * at_b > 0 else (b, at_b, 1.0)
+        b, at_b = c, at_c
+    return float(b + (a - b) * at_b / (at_b - at_a)) if at_b != at_a else b
 
 
 def _misfit(trial: Trial) -> float:
@@ -194,9 +219,8 @@ def _misfit(trial: Trial) -> float:
 
 
 def _slope(a: Trial, b: Trial) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        change = (a.mix.residual - b.mix.residual) / (a.tau - b.tau or 1.0)
-    return np.clip(change, -1e300, 1e300)
+    step = a.tau - b.tau
+    return (a.mix.residual - b.mix.residual) / copysign(max(abs(step), _SHORTEST), step)
 
 
 def _rounded(tau: float, tolerance: float) -> float:

@@ -4,18 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.action import push
 from invprob._inverse.ages.exact import DUST, exact_age
-from invprob._inverse.ages.finding import Finding, Status, finding, has_grid
+from invprob._inverse.ages.finding import Finding, Status, finding, has_grid, least_loss
 from invprob._inverse.ages.march import march
 from invprob._inverse.ages.noisy import noisy_age
 from invprob._inverse.implicit import fit_tangent, row_by_row
 from invprob._inverse.ladder import pieces_of
-from invprob._inverse.problem import FIT_STATES, Problem, as_problem, require_fit_size
+from invprob._inverse.problem import FIT_STATES, Problem, require_fit_size
 from invprob._model.arrays import EPS, Array, is_traced, namespace
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator, assemble
@@ -36,14 +37,8 @@ def find(problem: Problem, level: float, marched: Any = None) -> Finding:
 
 
 @jax.jit
-def march_unchecked(Q: Any, p: Array) -> tuple[Array, ...]:
-    """The fast route with the checks compiled in: bad input comes out UNDECIDED."""
-    problem = as_problem(Q, p, None)
-    return _march(problem.with_rank(len(problem.batch)))
-
-
-@jax.jit
-def _march(problem: Problem) -> tuple[Array, ...]:
+def fast_route(problem: Problem) -> tuple[Array, ...]:
+    """The age, origin, state and status; bad input comes out UNDECIDED."""
     G = problem.process
     assert isinstance(G, Generator)
     # NaN in any rate must spoil the row, also where the march would not meet it.
@@ -60,12 +55,22 @@ def _find(problem: Problem, level: float, batch: tuple[int, ...], marched: Any =
     extra = xp.zeros((*batch, data.shape[-1]))
     if problem.noise is None and isinstance(process, Generator):
         if not has_grid(process) or process.n > FIT_STATES:
-            root, *rest = map(xp.asarray, marched or _march(problem))
+            root, *rest = map(xp.asarray, marched or fast_route(problem))
         if not has_grid(process):
             origin, state, status = rest
             tau = xp.where(status == Status.UNDECIDED, np.nan, root)
     found = Finding(
-        tau, origin, state, status, tau, tau, xp.where(xp.isnan(tau), nan, 0.0), none, nan, extra
+        tau,
+        origin,
+        state,
+        status,
+        tau,
+        tau,
+        xp.where(xp.isnan(tau), nan, 0.0),
+        none,
+        nan,
+        extra,
+        origin,
     )
     with progress("Searching for the age") as tick:
         slow = partial(slow_age, level=level, tick=tick if xp is np else lambda: None)
@@ -137,7 +142,17 @@ def _tangent(problem: Problem, change: Problem, found: Finding) -> Finding:
     ends = tau if exact else unknown
     spread = 0 * tau if exact else unknown
     return Finding(
-        tau, origin, codes, codes, ends, ends, spread, codes, unknown, jnp.zeros_like(found.extra)
+        tau,
+        origin,
+        codes,
+        codes,
+        ends,
+        ends,
+        spread,
+        codes,
+        unknown,
+        jnp.zeros_like(found.extra),
+        origin,
     )
 
 
@@ -155,9 +170,16 @@ def _row_tangent(problem: Problem, change: Problem, found: Finding) -> tuple[Arr
     G = problem.process
     if G.n <= FIT_STATES:
         exact = problem.noise is None and not has_grid(G)
-        return fit_tangent(
-            problem, change, found.tau, found.origin, found.extra, emptied=found.state, exact=exact
-        )
+        origin = found.origin
+        if exact and isinstance(G, Generator):
+            huge = jnp.isinf(origin).any()
+            shift = jax.lax.stop_gradient(jnp.where(huge, least_loss(G, problem.data), 0.0))
+            tamed = assemble(
+                G.rates, G.loss - jnp.minimum(shift, jax.lax.stop_gradient(G.loss)), G.states
+            )
+            problem = eqx.tree_at(lambda problem: problem.process, problem, tamed)
+            origin = jnp.where(huge, found.tamed, origin)
+        return fit_tangent(problem, change, found.tau, origin, found.extra, exact=exact)
     if not isinstance(G, Generator):
         return 0 * change.data[0], 0 * change.data
     # Only the fast route reaches this size, so the root of the spectrum run backward will do.
