@@ -61,7 +61,7 @@ def reader_rows(folder: Path) -> Iterator[Row]:
 
     def theirs() -> pd.DataFrame:
         labels = {"id": str, "state": str}
-        return pd.read_csv(path, dtype=labels, keep_default_na=False, float_precision="round_trip")
+        return pd.read_csv(path, dtype=labels, keep_default_na=False)
 
     for n in (10, 100_000, 1_000_000):
         columns = {
@@ -70,8 +70,8 @@ def reader_rows(folder: Path) -> Iterator[Row]:
             "state": random.integers(5, size=n),
         }
         pd.DataFrame(columns).to_csv(path, index=False)
-        assert np.array_equal(ours()[1], theirs()["time"])
-        note = "the peer is told the layout, and keeps no line numbers"
+        assert np.allclose(ours()[1], theirs()["time"], rtol=1e-11, atol=0)
+        note = "the peer is told the layout, and keeps neither lines nor typed digits"
         yield compare(f"read a panel of {n:,} rows", ours, "pandas read_csv", theirs, note=note)
 
 

@@ -158,5 +158,6 @@ def _grid(name: str, rows: Iterable[tuple[int, list[str]]], separator: str) -> S
     cells[present] = np.fromiter(map(str.strip, flat), dtype=object, count=len(flat))
     filled = cells.astype(bool)
     rows_kept, columns_kept = filled.any(axis=1), filled.any(axis=0)
-    cells = cells[rows_kept][:, columns_kept]
+    if not (rows_kept.all() and columns_kept.all()):
+        cells = cells[np.ix_(rows_kept, columns_kept)]
     return Sheet(name, cells, np.array(lines, dtype=int)[rows_kept], separator)

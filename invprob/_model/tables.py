@@ -120,7 +120,7 @@ class Table:
         return sigma * np.where(self.marked(column, "%"), np.abs(values), plain)
 
     def values(self, column: Column) -> np.ndarray:
-        """Floats (NaN where blank) if most cells are numbers, else categories (None where empty)."""
+        """Floats (NaN if blank) where most cells are numbers, else categories (None if empty)."""
         cells = self.cells[:, self.position(column)]
         sample = [cell for cell in cells[:: 1 + len(cells) // 1000] if cell.lower() not in MISSING]
         if 2 * sum(bool(readings(cell)) for cell in sample) > len(sample):

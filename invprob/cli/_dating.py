@@ -1,6 +1,6 @@
 """The age of a measurement. Typed values count as exact unless their rounding decides it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,47 +8,74 @@ import numpy as np
 import invprob as ip
 from invprob._model.errors import AccuracyError, ImpossibleError, LimitError
 from invprob._model.generator import Generator
-from invprob.cli._measurements import Measurement
+from invprob._model.noise import Gaussian
+from invprob.cli._measurements import FULL_DIGITS, Measurement
 
 # Rounding matters once it moves an answer by this share of itself.
 MATERIAL = 0.01
 # Values as short as 0.1 and 0.25 are more likely chosen than rounded.
 ROUNDED_DIGITS = 3
+# On weaker evidence of rounding, an age is set aside only if it is this many times too short.
+_FAR = 3
 
 
 @dataclass(frozen=True)
 class Dating:
-    """An age, the precision that it assumes, and what the user must know about that."""
+    """An age, the precision and noise that it assumes, and what the user must know about them."""
 
     age: Any
     precision: str
+    noise: Any
     notes: list[str]
 
 
 def date(Q: Generator, data: Measurement, level: float) -> Dating:
     """The age at the stated precision, or else at the one that the values support."""
     if data.precision != "digits":
-        return Dating(ip.age(Q, data.values, noise=data.noise, level=level), data.precision, [])
-    try:
-        rounded = ip.age(Q, data.values, noise=data.noise, level=level)
-    except LimitError as error:
-        raise LimitError(f"{error} If the values are exact as typed, add --exact.") from None
+        age = ip.age(Q, data.values, noise=data.noise, level=level)
+        return Dating(age, data.precision, data.noise, [])
+    rounded = _at_typed_digits(Q, data, level)
     try:
         exact = ip.age(Q, data.values, level=level) if data.may_be_exact else None
     except (AccuracyError, ImpossibleError):
         exact = None
-    if exact is None or _decided_by_rounding(float(exact.tau), rounded, data.digits):
-        why = (
-            "" if exact is None else f" Taken as exact (--exact) they give {float(exact.tau):.6g}."
-        )
-        return Dating(rounded, "digits", [digits_note(data) + why])
-    tau, lower, upper = float(exact.tau), float(rounded.lower), float(rounded.upper)
+    if exact is None:
+        return rounded
+    tau, lower, upper = float(exact.tau), float(rounded.age.lower), float(rounded.age.upper)
+    if _decided_by_rounding(tau, rounded.age, data.digits):
+        return replace(rounded, notes=[*rounded.notes, f"With --exact the age would be {tau:.6g}."])
+    span = f"between {lower:.3g} and {upper:.3g}" if upper < np.inf else f"above {lower:.3g}"
     note = (
         "The values were taken as exact. If they are rounded to the digits typed, the age lies "
-        f"between {lower:.3g} and {upper:.3g}; a sigma column states their real precision."
+        f"{span}; a sigma column states their real precision."
     )
     loose = lower < tau * (1 - MATERIAL) or upper > tau * (1 + MATERIAL)
-    return Dating(exact, "exact", [note] * loose)
+    return Dating(exact, "exact", None, [note] * loose)
+
+
+def _at_typed_digits(Q: Generator, data: Measurement, level: float) -> Dating:
+    """The age of rounded values; of rounded rates too, if their rounding cuts it far short."""
+    try:
+        age = ip.age(Q, data.values, noise=data.noise, level=level)
+    except LimitError as error:
+        raise LimitError(f"The file's values may be rounded. {error}") from None
+    if age.tau != np.inf and (share := _rate_rounding(Q)):
+        noise = Gaussian(sigma=data.noise.sigma, relative=share)  # type: ignore[union-attr]
+        looser = ip.age(Q, data.values, noise=noise, level=level)
+        if looser.tau > _FAR * age.upper or (np.isnan(age.tau) and not np.isnan(looser.tau)):
+            note = "The rates were taken as rounded too; type them in full if you can."
+            return Dating(looser, "digits", noise, [digits_note(data), note])
+    return Dating(age, "digits", data.noise, [digits_note(data)])
+
+
+def _rate_rounding(Q: Generator) -> float:
+    """The largest relative rounding of a rate, or 0 if the rates look chosen or computed."""
+    rates = np.unique(Q.rates.values)[-1000:]
+    mantissas = [np.format_float_scientific(rate).partition("e")[0] for rate in rates[rates > 0]]
+    digits = max(map(len, mantissas), default=0) - 1
+    if not ROUNDED_DIGITS <= digits < FULL_DIGITS:
+        return 0.0
+    return 0.5 * 10.0 ** (1 - digits) / min(map(float, mantissas))
 
 
 def _decided_by_rounding(tau: float, rounded: Any, digits: int) -> bool:
@@ -61,7 +88,7 @@ def _decided_by_rounding(tau: float, rounded: Any, digits: int) -> bool:
     if digits >= ROUNDED_DIGITS:
         return tau < max(lower * (1 - 1e-9), estimate * (1 - MATERIAL / 10))
     many = len(rounded.origin) > 8
-    return 3 * tau < estimate if digits == 2 or many else 0 < 10 * tau < lower
+    return _FAR * tau < estimate if digits == 2 or many else 0 < 10 * tau < lower
 
 
 def digits_note(data: Measurement) -> str:

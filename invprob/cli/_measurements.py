@@ -58,6 +58,9 @@ def read_measurement(
     below, values = table.marked(column, "<"), spectrum.by_state(typed)
     if np.isnan(values).all():
         raise InputError(f"{table.name} has no values; give at least one.")
+    with np.errstate(over="ignore"):
+        if np.nansum(np.abs(values)) == np.inf:
+            raise InputError(f"The values in {table.name} add up to infinity; use a larger unit.")
     unseen = [spectrum.states[i] for i in np.flatnonzero(np.isnan(values)).tolist()]
     notes = [f"Not measured, and so left free: {listing(unseen)}."] * bool(unseen)
     stated = table.has(SIGMA) and not table.blank(SIGMA).all()

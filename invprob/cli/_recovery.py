@@ -1,6 +1,7 @@
 """Reports on an earlier spectrum: run backward if the values allow it, else fitted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def earlier(Q: Generator, data: Measurement, t: float, signed: bool) -> Report:
             ) from None
         if age.precision == "exact" and t > age.age.tau:
             raise
-        return recovery(Q, data, t, LEVEL, "p")
+        return recovery(Q, replace(data, noise=age.noise or data.noise), t, LEVEL, "p")
     notes = []
     if data.precision == "digits" and (doubt := _doubt(Q, data, t)) > MATERIAL:
         if data.digits >= ROUNDED_DIGITS and not signed:

@@ -24,14 +24,12 @@ def command(
     import invprob as ip
     from invprob.cli._generators import read_generator
     from invprob.cli._spectra import read_spectrum
-    from invprob.cli._terminal import progress
     from invprob.plots._spectra import spectra
 
     model = read_generator(generator, columns, lossy)
     start = read_spectrum(spectrum, model.states)
     p, times = start.complete(), list(dict.fromkeys(time))
-    with progress("Running forward"):
-        later = np.asarray(ip.forward(model.generator, p, np.array(times)))
+    later = np.asarray(ip.forward(model.generator, p, np.array(times)))
     curves = {f"t = {t:.15g}": row for t, row in zip(times, later, strict=True)}
     return Report(
         f"The spectrum after t = {', '.join(f'{t:.15g}' for t in times)}",

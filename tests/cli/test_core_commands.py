@@ -72,6 +72,16 @@ def test_rounding_does_not_decide_the_age(problem, form, truth):
     assert any("digits" in note for note in result["notes"])
 
 
+@pytest.mark.parametrize("form", ["{:.3g}", "{:.4g}"])
+def test_nor_does_the_rounding_of_the_rates(form):
+    matrix, p = strontium()
+    save_generator(matrix, form)
+    save_spectrum(p, "{:.6g}")
+    result = answer("age", *FILES)
+    assert result["tau"] == pytest.approx(45.16, rel=2e-3)
+    assert any("rates" in note for note in result["notes"])
+
+
 def test_short_round_values_are_exact():
     random = np.random.default_rng(1)
     for _ in range(10):
