@@ -12,6 +12,7 @@ minimum has sum(z) <= 1, so z is within
 of that minimum. This bound, not the size of a step, ends the search.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,12 @@ WORST_GAP = 1e-8
 MOST_STEPS = 200
 # A design with more rows than this per column is first reduced to a square one.
 TALL = 4
+# Up to this many products, the curvature of every column is worked out.
+CHEAP = 1e7
 # Entries of the design that are weighted at a time: a block stays in the cache.
-BLOCK = 60_000
+BLOCK = 25_000
+# Beyond this many rows for each column, the curvature is estimated from a sample.
+ROWS_PER_COLUMN = 200
 # A cold start on many rows first solves for a sample of about this many.
 SAMPLE = 4000
 
@@ -69,7 +74,7 @@ def poisson(
             background[rows],
             cost[columns],
         )
-    total = counts.sum()
+    total, A = counts.sum(), np.ascontiguousarray(A, float)
     with np.errstate(over="ignore", under="ignore"):
         guess = None if start is None else np.maximum(start[columns], 0.0) * cost / total
         problem = _Problem(A, cost, counts / total, background / total)
@@ -88,6 +93,11 @@ class _Problem:
             A, b = A / size[:, None], b / size
             reach = A.sum(1)
         self.A, self.cost, self.w, self.b, self.reach = A, cost, w, b, reach
+
+    @functools.cached_property
+    def draws(self) -> np.ndarray:
+        """A fixed number from 0 to 1 for each row."""
+        return np.random.default_rng(0).random(len(self.w))
 
     def times(self, z: np.ndarray) -> np.ndarray:
         return self.A @ (z / self.cost)
@@ -157,19 +167,36 @@ class _Problem:
         if m <= TALL * n:
             design = np.vstack([self.A * weight[:, None] / self.cost, gradient / k])
             return least_squares(design, design @ z - np.append(np.zeros(m), k), start)
-        from scipy.linalg import solve_triangular
+        # Curvature is dear here, so only the used columns and the most promising others get it.
+        used = z > 0
+        size = n if m * n * n < CHEAP else min(2 * used.sum() + 16, n)
+        free = np.sort(np.argsort(np.where(used, -np.inf, gradient))[:size])
+        row = np.append(gradient[free] / k, k)
+        bordered = np.outer(row, row)
+        bordered[:-1, :-1] += self.curvature(weight, free)
+        bordered.flat[:: size + 2] *= 1 + 20 * size * EPS
+        bordered[-1, -1] *= 2
+        lower = np.linalg.cholesky(bordered)[:, :-1]
+        vertex, start = np.zeros(n), None if start is None else start[free]
+        vertex[free] = least_squares(lower[:-1].T, z[free] @ lower[:-1] - lower[-1], start)
+        return vertex
 
-        # Rounding in the normal equations only bends the step: the gradient stays exact.
-        curvature = np.zeros((n, n))
-        rows = max(BLOCK // n, n)
-        for i in range(0, m, rows):
-            block = self.A[i : i + rows] * weight[i : i + rows, None]
-            curvature += block.T @ block
-        curvature = curvature / self.cost / self.cost[:, None] + np.outer(gradient, gradient) / k**2
-        curvature.flat[:: n + 1] *= 1 + 20 * n * EPS
-        lower = np.linalg.cholesky(curvature)
-        descent = solve_triangular(lower, -gradient, lower=True, check_finite=False)
-        return least_squares(lower.T, z @ lower + descent, start)
+    def curvature(self, weight: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """B' weight² B among the `free` columns. Its errors only bend the step."""
+        size, picks = len(free), np.arange(len(weight))
+        if len(weight) > 2 * (wanted := ROWS_PER_COLUMN * size):
+            # Rows are drawn by their size, so the rare ones that matter most are always in.
+            sizes = weight * self.reach
+            chance = np.minimum(wanted / 2 * (sizes / sizes.sum() + 1 / len(sizes)), 1.0)
+            picks = np.flatnonzero(self.draws < chance)
+            weight = weight[picks] / np.sqrt(chance[picks])
+        total, rows = np.zeros((size, size)), max(BLOCK // self.A.shape[1], 4 * size)
+        for i in range(0, len(picks), rows):
+            block = self.A.take(picks[i : i + rows], 0)
+            block = block if size == block.shape[1] else block.take(free, 1)
+            block *= weight[i : i + rows, None]
+            total += block.T @ block
+        return total / self.cost[free] / self.cost[free, None]
 
 
 def _step_length(w: np.ndarray, change: np.ndarray, added: float, mass: float) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from invprob._model.arrays import Array, batch_shape, is_traced, namespace
@@ -26,9 +27,12 @@ def add(first: Any, second: Any) -> Generator:
     place = np.arange(n)
     if first.states and second.states:
         place = positions(second.states, first.states, n, "The second generator")
-    order = np.argsort(place)
+    order = np.empty_like(place)
+    order[place] = np.arange(n)
     rates: Storage
-    if first.is_sparse and second.is_sparse:
+    if first.states == second.states and _alike(first.rates, second.rates):
+        rates = first.rates.with_values(first.rates.values + second.rates.values)
+    elif first.is_sparse and second.is_sparse:
         (i, j, ours), (k, m, theirs) = transitions(first), transitions(second)
         xp = namespace(ours, theirs)
         values = xp.concatenate(
@@ -42,6 +46,10 @@ def add(first: Any, second: Any) -> Generator:
     return assemble(
         rates, first.loss + second.loss[..., order], first.states or second.states, error
     )
+
+
+def _alike(first: Storage, second: Storage) -> bool:
+    return jax.tree.structure(first) == jax.tree.structure(second)
 
 
 def transitions(G: Generator) -> tuple[np.ndarray, np.ndarray, Array]:

@@ -73,9 +73,9 @@ def histogram(edges: Any, samples: Any, weights: Any = None) -> np.ndarray:
         weights = real_array(weights, "weights").ravel()
         if len(weights) != len(samples) or not np.isfinite(weights).all():
             raise InputError(f"Give one finite weight for each of the {len(samples)} samples.")
-    places = [np.searchsorted(e[1:-1], x, "right") for e, x in zip(grid, samples.T, strict=True)]
-    cells = np.ravel_multi_index(places, shape_of(grid))
-    return np.bincount(cells, weights, math.prod(shape_of(grid))).astype(float)
+    if len(grid) == 1 and weights is None:
+        return np.histogram(samples, grid[0])[0].astype(float)
+    return np.histogramdd(samples, grid, weights=weights)[0].ravel()
 
 
 def point(edges: Any, x: Any) -> Array:
@@ -109,8 +109,9 @@ def sample(edges: Any, p: Any, size: int, *, seed: Any) -> np.ndarray:
     if not isinstance(size, int | np.integer) or not 0 <= size <= 10**8:
         raise InputError(f"size is {size!r}; give a whole number up to 100 million.")
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(seed))))
-    places = np.unravel_index(rng.choice(len(p), size, p=p / p.sum()), shape_of(grid))
-    draws = [rng.uniform(e[k], e[k + 1]) for e, k in zip(grid, places, strict=True)]
+    cells = np.repeat(np.arange(len(p)), rng.multinomial(size, p / p.sum()))
+    places = np.unravel_index(rng.permutation(cells), shape_of(grid))
+    draws = [e[k] + np.diff(e)[k] * rng.random(size) for e, k in zip(grid, places, strict=True)]
     return draws[0] if len(grid) == 1 else np.stack(draws, -1)
 
 

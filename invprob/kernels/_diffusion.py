@@ -1,6 +1,5 @@
 """Drift and diffusion, by Scharfetter and Gummel's fluxes between neighbouring cells."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from invprob._model.arrays import Array, checked, concrete, namespace, real_array
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator, assemble
-from invprob.kernels._error import AxisError, KernelError
+from invprob.kernels._error import AxisError, KernelError, Scheme
 from invprob.kernels._grid import (
     Grid,
     along,
@@ -20,6 +19,7 @@ from invprob.kernels._grid import (
     midpoints,
     shape_of,
 )
+from invprob.kernels._lattice import Move, lattice
 
 # The flux is v p - D p' - share D' p.
 CONVENTIONS = {"ito": 1.0, "stratonovich": 0.5, "fick": 0.0}
@@ -55,16 +55,15 @@ def diffusion(
         parameter of `drift` and `diffusivity`.
     """
     grid = as_grid(edges)
-    shape, n = shape_of(grid), math.prod(shape_of(grid))
+    shape = shape_of(grid)
     if convention not in CONVENTIONS:
         raise InputError(f"convention is {convention!r}; use 'ito', 'stratonovich' or 'fick'.")
     if len(grid) == 1 or isinstance(boundary, str):
         boundary = [boundary] * len(grid)
     if not isinstance(boundary, list | tuple) or len(boundary) != len(grid):
         raise InputError(f"Give one boundary, or one for each of the {len(grid)} axes.")
-    cells = np.arange(n).reshape(shape)
-    sources, targets, rates, errors = [], [], [], []
-    loss: Array = np.zeros(shape)
+    moves, errors = [], []
+    loss: Array = np.zeros(())
     for axis in range(len(grid)):
         ends = as_ends(boundary[axis])
         down, up, error = _axis_rates(
@@ -76,23 +75,17 @@ def diffusion(
             CONVENTIONS[convention],
         )
         errors.append(error)
-        xp, place = namespace(down, up), np.arange(shape[axis])
-        for rate, beside, end in ((down, place - 1, ends[0]), (up, place + 1, ends[1])):
-            leaves = beside != beside % shape[axis]
+        xp, size = namespace(down, up), shape[axis]
+        for rates, step, end in ((down, -1, ends[0]), (up, 1, ends[1])):
+            at_end = along(np.arange(size) == (0 if step < 0 else size - 1), axis, len(grid))
+            moves.append(Move(axis, step, xp.where(at_end, 0.0, rates)))
             if end == "absorbing":
-                loss = loss + xp.where(along(leaves, axis, len(grid)), rate, 0.0)
-            moves = place[~leaves] if end != "periodic" or shape[axis] == 1 else place
-            sources.append(cells.take(moves, axis).ravel())
-            targets.append(cells.take(beside[moves], axis, mode="wrap").ravel())
-            rates.append(xp.broadcast_to(rate, shape).take(moves, axis).ravel())
-    G = Generator.from_edges(
-        np.concatenate(sources),
-        np.concatenate(targets),
-        namespace(*rates).concatenate(rates),
-        states=n,
-        loss=loss.ravel(),
-    )
-    return assemble(G.rates, G.loss, None, KernelError(tuple(errors)))
+                loss = loss + xp.where(at_end, rates, 0.0)
+            elif end == "periodic":
+                moves.append(Move(axis, step * (1 - size), xp.where(at_end, rates, 0.0)))
+    storage = lattice(shape, moves)
+    loss = (loss + namespace(storage.values).zeros(shape)).ravel()
+    return assemble(storage, loss, None, KernelError(tuple(errors)))
 
 
 class _Faces(NamedTuple):
@@ -155,17 +148,15 @@ def _axis_rates(
         downward, upward = _fluxes(v, D / distance)
         down, up = pick(downward, 0, n) / shaped(widths), pick(upward, 1, n + 1) / shaped(widths)
         variance = (downward + upward) * distance
-        error = AxisError.on(
-            grid,
-            axis,
-            ends,
-            added_variance=pick(variance - 2 * D, 0, n),
-            drift=pick(v, 0, n),
-            diffusivity=middle,
-            variance=pick(variance, 0, n),
-            hops=down + up,
-        )
-    return down, up, error
+        swift = abs(v) * distance > 1e-3 * D
+        lag = xp.where(swift, abs(variance / 2 - D) / xp.where(swift, abs(v), 1.0), 0.0)
+        variance, v, lag = ((pick(a, 0, n) + pick(a, 1, n + 1)) / 2 for a in (variance, v, lag))
+        scheme = Scheme(variance, down + up, drift=v, diffusivity=middle, lag=lag)
+    down, up = (
+        checked(rates, rates < 1e300, lambda _: "The rates are not finite; rescale x or the time.")
+        for rates in (down, up)
+    )
+    return down, up, AxisError(edges, scheme, shape_of(grid), axis, not outer)
 
 
 def _fluxes(v: Array, conductance: Array) -> tuple[Array, Array]:

@@ -1,76 +1,90 @@
-"""How far a spectrum on a grid is from the continuous one, from the schemes' leading terms."""
+"""How far a spectrum on a grid is from the continuous one, from the schemes' leading terms.
+
+Rounding jumps to cells adds variance at some rate s, so a density f drifts off at s f'' / 2.
+Scharfetter and Gummel's flux is exact where it is constant, so its error follows the change
+g = (D f' - v f)': it is h² g'' / 12 - lag g', where lag v is the diffusivity that the scheme adds.
+At rest only the difference h² f'' / 24 between a cell's mean and its centre is left.
+"""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from invprob._model.arrays import Array, is_traced
+from invprob._model.arrays import Array
 from invprob._model.generator import GridError
-from invprob.kernels._grid import Grid, midpoints, shape_of
+from invprob.kernels._grid import frozen, midpoints
 
 # Errors build up for at most this many of the times in which the spectrum changes shape.
 LIFETIMES = 2.0
 # The leading terms pass through zero and fail in the tails: every cell gets this share of the most.
 FLOOR = 0.25
 # A tail that an end cuts off is an error too, up to this share of the peak.
-CUT_TAIL = 2e-3
+CUT_TAIL = 3e-3
+
+
+class Scheme(NamedTuple):
+    """What a kernel does along one axis, in each cell: numbers, or arrays with the grid's axes."""
+
+    variance: Array  # that the generator adds in unit time
+    hops: Array  # the rate of its moves
+    rounding: Array = 0.0
+    drift: Array = 0.0
+    diffusivity: Array = 0.0
+    lag: Array = 0.0
+
+
+class _Terms(NamedTuple):
+    growth: np.ndarray  # of each cell's error, in unit time
+    at_rest: np.ndarray
+    reshaped: float  # the mass that spreading moves in unit time
+    hops: float
+    cut: float
 
 
 class AxisError(eqx.Module):
-    """What one kernel does along one axis. The rates broadcast against `shape`.
-
-    In a time t a density f is off by about t (spread f'' / 2 + h² v f''' / 6 + h² D f'''' / 12).
-    """
+    """One kernel's part in the error, on one axis of a grid of this `shape`."""
 
     edges: Array
-    added_variance: Array
-    drift: Array
-    diffusivity: Array
-    variance: Array
-    hops: Array
+    scheme: Scheme = eqx.field(converter=lambda scheme: jax.tree.map(frozen, scheme))
     shape: tuple[int, ...] = eqx.field(static=True)
     axis: int = eqx.field(static=True)
-    ends: tuple[str, str] = eqx.field(static=True)
-
-    @classmethod
-    def on(cls, grid: Grid, axis: int, ends: tuple[str, str], **rates: Array) -> Self:
-        """From rates per unit time: `variance` is all that the generator adds, `hops` its moves."""
-        sizes = {k: abs(jax.lax.stop_gradient(v) if is_traced(v) else v) for k, v in rates.items()}
-        return cls(grid[axis], **sizes, shape=shape_of(grid), axis=axis, ends=ends)
+    periodic: bool = eqx.field(static=True)
 
     def within(self, before: int, after: int) -> Self:
         """The same, on a grid that has this many more cells on an axis before and on one after."""
-        names = ("added_variance", "drift", "diffusivity", "variance", "hops")
-        rates = {name: getattr(self, name)[None, ..., None] for name in names}
+        scheme = jax.tree.map(lambda a: a[None, ..., None] if a.ndim else a, self.scheme)
         shape = (before, *self.shape, after)
-        return dataclasses.replace(self, **rates, shape=shape, axis=self.axis + 1)
+        return dataclasses.replace(self, scheme=scheme, shape=shape, axis=self.axis + 1)
 
-    def rates_for(self, p: np.ndarray) -> tuple[np.ndarray, float, float, float]:
-        """Per unit time: each cell's error, the mass reshaped, the hops made. Then the cut tail."""
+    def terms(self, p: np.ndarray) -> _Terms:
+        """The sizes that the estimate is made of, for a spectrum whose peak is one."""
 
         def last(values: Array) -> np.ndarray:
-            return np.moveaxis(np.asarray(values), self.axis, -1)
+            return np.moveaxis(np.asarray(values), self.axis, -1) if np.ndim(values) else values
 
-        edges, p = np.asarray(self.edges), last(p.reshape(self.shape))
-        # Lengths are in units of the mean cell, so that powers of them stay in range.
+        def slope(values: np.ndarray) -> np.ndarray:
+            return np.gradient(values, x, axis=-1) if len(x) > 1 else 0 * values
+
+        def flat(values: np.ndarray) -> np.ndarray:
+            return np.moveaxis(values, -1, self.axis).ravel()
+
+        edges, p, scheme = np.asarray(self.edges), last(p.reshape(self.shape)), self.scheme
+        variance, hops, rounding, v, D, lag = map(last, scheme)
+        # Lengths are in units of the mean cell, so that their powers stay in range.
         unit = (edges[-1] - edges[0]) / (len(edges) - 1)
         h, x = np.diff(edges) / unit, midpoints(edges - edges[0]) / unit
-        f, slopes = p / h, []
-        for _ in range(4):
-            f = np.gradient(f, x, axis=-1) if len(x) > 1 else 0 * f
-            slopes.append(abs(f) * h)
-        error = (last(self.added_variance) / 2 * slopes[1]) / unit
-        error += h**2 * (last(self.drift) / 6 * slopes[2])
-        error += h**2 * (last(self.diffusivity) / 12 * slopes[3]) / unit
-        reshaped = (last(self.variance) / 2 * slopes[1]).sum() / unit / unit
+        first = slope(p / h)
+        bend, change = abs(slope(first)) * h, slope(slope(D / unit * first - v * p / h)) / unit
+        growth = h * (h**2 / 12 * abs(slope(change)) + lag / unit * abs(change))
+        growth += rounding / unit / unit / 2 * bend
         # A true wall leaves the spectrum flat; a slope there means that a tail goes on beyond it.
-        width = np.sqrt(p.sum() / max(slopes[1].sum(), 1e-30))
-        cut = np.minimum(p, slopes[0] * width)[..., [0, -1]].max() * (self.ends[0] != "periodic")
-        error = np.moveaxis(error / unit, -1, self.axis).ravel()
-        return error, reshaped, (last(self.hops) * p).sum(), cut
+        width = np.sqrt(p.sum() / max(bend.sum(), 1e-30))
+        cut = 0.0 if self.periodic else np.minimum(p, abs(first) * h * width)[..., [0, -1]].max()
+        reshaped = (variance / unit / unit / 2 * bend).sum()
+        return _Terms(flat(growth), flat(h**2 / 24 * bend), reshaped, (hops * p).sum(), cut)
 
 
 class KernelError(GridError):
@@ -90,11 +104,11 @@ class KernelError(GridError):
         if not 0 < peak < np.inf:
             return np.zeros_like(p)
         p /= peak
-        terms = zip(*(part.rates_for(p) for part in self.parts), strict=True)
-        error, reshaped, hops, cut = (np.sum(term, axis=0) for term in terms)
-        if hops == 0 or t == 0:
+        total = _Terms(*map(sum, zip(*(part.terms(p) for part in self.parts), strict=True)))
+        if total.hops == 0 or t == 0:
             return np.zeros_like(p)
         # An error is smoothed away as fast as the feature that it sits on, so it stops growing.
-        lifetime = p.sum() / max(reshaped, 1e-30 * hops) + p.sum() / hops
-        error = error * min(t, LIFETIMES * lifetime)
-        return peak * (error + FLOOR * error.max() + min(cut, CUT_TAIL))
+        lifetime = p.sum() / max(total.reshaped, 1e-30 * total.hops) + p.sum() / total.hops
+        t = min(t, LIFETIMES * lifetime)
+        error = np.maximum(t * total.growth, min(t / lifetime, 1.0) * total.at_rest)
+        return peak * (error + FLOOR * error.max() + min(total.cut, CUT_TAIL))

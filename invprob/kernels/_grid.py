@@ -118,3 +118,9 @@ def at_points(values: Any, name: str, shape: tuple[int, ...]) -> Array:
             "number for each point. For a batch of parameters, use jax.vmap."
         )
     return values
+
+
+def frozen(values: Array) -> Array:
+    """`values` without derivatives, and in NumPy if they are known."""
+    values = jax.lax.stop_gradient(values) if is_traced(values) else values
+    return values if is_traced(values) else np.asarray(values)

@@ -9,10 +9,10 @@ import numpy as np
 from invprob._model.arrays import Array, checked, is_traced, namespace, real_array
 from invprob._model.errors import InputError, LimitError
 from invprob._model.generator import Generator, assemble
-from invprob.kernels._error import AxisError, KernelError
-from invprob.kernels._grid import as_ends, as_grid, midpoints
+from invprob.kernels._error import AxisError, KernelError, Scheme
+from invprob.kernels._grid import as_ends, as_grid, frozen, midpoints
 from invprob.kernels._quadrature import remainder, to_cells, to_neighbour
-from invprob.kernels._rate import Rate, frozen
+from invprob.kernels._rate import Rate
 
 MOST_PAIRS = 40_000_000
 # Pairs of cells that are integrated at a time.
@@ -68,17 +68,9 @@ def jumps(
         G = _from_band(rates, targets - offset, ends)
     # Jumps past the far end of the grid are no wider, for the spectrum, than the grid.
     lengths = abs(midpoints(line)[targets] - midpoints(edges)[:, None])
-    known, none = frozen(rates), np.zeros(n)
-    error = AxisError.on(
-        grid,
-        0,
-        ends,
-        added_variance=added * np.diff(edges) ** 2,
-        drift=none,
-        diffusivity=none,
-        variance=(known * np.minimum(lengths, edges[-1] - edges[0]) ** 2).sum(-1),
-        hops=known.sum(-1),
-    )
+    variance = (frozen(rates) * np.minimum(lengths, edges[-1] - edges[0]) ** 2).sum(-1)
+    scheme = Scheme(variance, frozen(rates).sum(-1), rounding=added * np.diff(edges) ** 2)
+    error = AxisError(edges, scheme, (n,), 0, periodic)
     return assemble(G.rates, G.loss, None, KernelError((error,)))
 
 

@@ -9,11 +9,16 @@ import numpy as np
 from invprob._model.algebra import transitions
 from invprob._model.arrays import Array, namespace
 from invprob._model.errors import InputError, LimitError
-from invprob._model.generator import Generator, as_generator, assemble
+from invprob._model.generator import DENSE_TABLE_STATES, Generator, as_generator, assemble
+from invprob._model.layouts import scatter
+from invprob._model.storage import Storage, from_edges
 from invprob.kernels._error import AxisError, KernelError
-from invprob.kernels._grid import check_size
+from invprob.kernels._grid import along, check_size
+from invprob.kernels._lattice import Move, lattice
 
-MOST_TRANSITIONS = 100_000_000
+MOST_TRANSITIONS = 120_000_000
+# Up to this many different steps are stored as whole diagonals.
+MOST_STEPS = 24
 
 
 def product(*generators: Any) -> Generator:
@@ -35,25 +40,39 @@ def product(*generators: Any) -> Generator:
             f"The product has {count:,} transitions, and the limit is {MOST_TRANSITIONS:,}. Use "
             "fewer cells, or give jumps a reach."
         )
-    sources, targets, rates = [], [], []
     errors: list[AxisError] = []
-    loss: Array = np.zeros(n)
-    for axis, (G, (starts, stops, values)) in enumerate(zip(factors, moves, strict=True)):
-        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        cells, xp = np.arange(n).reshape(before, G.n, after), namespace(values, G.loss)
-        sources.append(cells[:, starts].ravel())
-        targets.append(cells[:, stops].ravel())
-        rates.append(xp.broadcast_to(values[:, None], (before, len(starts), after)).ravel())
-        loss = loss + xp.broadcast_to(G.loss[:, None], cells.shape).ravel()
+    loss: Array = np.zeros(shape)
+    for axis, G in enumerate(factors):
+        loss = loss + along(G.loss, axis, len(shape))
         if isinstance(G.grid_error, KernelError):
+            before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
             errors += [part.within(before, after) for part in G.grid_error.parts]
-    labelled = any(G.states for G in factors)
-    joint = Generator.from_edges(
-        np.concatenate(sources),
-        np.concatenate(targets),
-        namespace(*rates).concatenate(rates),
-        states=itertools.product(*(G.states or range(G.n) for G in factors)) if labelled else n,
-        loss=loss,
-    )
+    states = None
+    if any(G.states for G in factors):
+        states = tuple(itertools.product(*(G.states or range(G.n) for G in factors)))
     error = KernelError(tuple(errors)) if errors else None
-    return assemble(joint.rates, joint.loss, joint.states, error)
+    return assemble(_storage(shape, moves), loss.ravel(), states, error)
+
+
+def _storage(shape: tuple[int, ...], moves: list[tuple[np.ndarray, np.ndarray, Array]]) -> Storage:
+    """The storage of each axis's transitions, made from every place on the other axes."""
+    steps = [(axis, int(k)) for axis, (i, j, _) in enumerate(moves) for k in np.unique(j - i)]
+    n = math.prod(shape)
+    if len(steps) <= MOST_STEPS or n <= DENSE_TABLE_STATES:
+
+        def move(axis: int, step: int) -> Move:
+            i, j, values = moves[axis]
+            rates = scatter(values[j - i == step], i[j - i == step], shape[axis])
+            return Move(axis, step, along(rates, axis, len(shape)))
+
+        return lattice(shape, itertools.starmap(move, steps))
+    sources, targets, rates = [], [], []
+    for axis, (i, j, values) in enumerate(moves):
+        cells = np.arange(n).reshape(math.prod(shape[:axis]), shape[axis], -1)
+        sources.append(cells[:, i].ravel())
+        targets.append(cells[:, j].ravel())
+        copies = (len(cells), len(i), cells.shape[-1])
+        rates.append(namespace(values).broadcast_to(values[:, None], copies).ravel())
+    return from_edges(
+        n, np.concatenate(sources), np.concatenate(targets), namespace(*rates).concatenate(rates)
+    )

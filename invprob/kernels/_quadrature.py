@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from invprob._model.arrays import Array, is_traced, namespace
-from invprob.kernels._grid import gauss
-from invprob.kernels._rate import Rate, frozen
+from invprob.kernels._grid import frozen, gauss
+from invprob.kernels._rate import Rate
 
 NODES, _ = gauss(2)
 # From each source, this many steps in the rate (the ends of a uniform jump, say) are located.
@@ -51,7 +51,7 @@ def to_cells(rate: Rate, line: np.ndarray, sources: np.ndarray, targets: np.ndar
 
 
 def _steps(values: Array, x: np.ndarray, skipped: np.ndarray) -> tuple[Array, Array]:
-    """The gaps between nodes where the rate changes most out of line, and whether it steps there."""
+    """Whether the rate steps in the gaps between nodes that are most out of line, and which."""
     xp = namespace(values)
     change = abs(xp.diff(values))
     excess = change[..., 1:-1] - change[..., 2:] - change[..., :-2] - 1e-9 * values[..., 1:-2]
@@ -85,7 +85,7 @@ def to_neighbour(rate: Rate, line: np.ndarray, sources: np.ndarray) -> tuple[Arr
     """The rates to the cell below and the cell above, and the mean jump's share of that distance.
 
     The square of source and target is cut along the diagonal through their common edge, and each
-    half is swept by rays from there (Duffy's transformation), so a singularity lies in one variable.
+    half is swept by rays from there (Duffy's transformation), so only one variable is singular.
     """
     (radii, by_radius), (slant, by_slant) = gauss(5), gauss(3)
     outer = SHRINK ** -np.arange(PANELS)[:, None, None]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from invprob._model.arrays import Array, checked, concrete, is_traced, namespace
-from invprob.kernels._grid import at_points, call
+from invprob.kernels._grid import at_points, call, frozen
 
 # Up to this many parameters are differentiated one at a time.
 MOST_FORWARD = 32
@@ -83,9 +83,3 @@ class Rate:
         wrapped = jax.custom_jvp(plain)
         wrapped.defjvp(derivative)
         return wrapped(points, parameters)
-
-
-def frozen(values: Array) -> Array:
-    """`values` without derivatives, and in NumPy if they are known."""
-    values = jax.lax.stop_gradient(values) if is_traced(values) else values
-    return values if is_traced(values) else np.asarray(values)

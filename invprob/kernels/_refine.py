@@ -17,7 +17,8 @@ class Refinement(Result):
 
     Attributes:
         value: The answer on the grid that was given.
-        error: The estimated size of its grid error; infinite if the answers do not converge.
+        error: The estimated size of its grid error. If the answers do not converge steadily, it is
+            only how far they moved.
         extrapolated: The estimated answer of the continuous process; NaN if they do not.
         order: The observed order of convergence; NaN if the grid makes no difference.
     """
@@ -28,8 +29,10 @@ class Refinement(Result):
     order: Array
 
     def headline(self) -> str:
-        if np.isinf(self.error).any():
-            return "The answer does not converge yet: start from a finer grid."
+        if np.isnan(self.extrapolated).any():
+            return f"No steady convergence: the answer moves by up to {np.max(self.error):.2g}"
+        if np.isnan(self.order):
+            return "The grid makes no difference"
         return f"Grid error up to {np.max(self.error):.2g}, falling at order {self.order:.2g}"
 
     def to_frame(self) -> Any:
@@ -59,9 +62,7 @@ def refine(answer: Callable[[Any], Any], edges: Any) -> Refinement:
     with np.errstate(divide="ignore", invalid="ignore"):
         order = np.log2(changes[0] / changes[1])
     if not order > 0.1:
-        return Refinement(
-            coarse, np.full(coarse.shape, np.inf), np.full(coarse.shape, np.nan), order
-        )
+        return Refinement(coarse, abs(before) + abs(last), np.full(coarse.shape, np.nan), order)
     # Richardson's rule. No scheme here is better than second order, so more than that is luck.
     rest = last / (2 ** min(order, 2.0) - 1)
     return Refinement(coarse, abs(before + last + rest), fine + rest, order)

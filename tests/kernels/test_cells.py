@@ -62,5 +62,8 @@ def test_refinement_sees_that_pure_drift_is_all_grid_error():
 
 
 def test_refinement_says_when_there_is_no_convergence():
-    assert kernels.refine(len, EDGES).error == np.inf
+    growing = kernels.refine(len, EDGES)
+    assert growing.error == 9
+    assert np.isnan(growing.extrapolated)
+    assert "No steady convergence" in repr(growing)
     assert kernels.refine(lambda edges: edges[-1], EDGES).error == 0

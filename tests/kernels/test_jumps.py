@@ -127,8 +127,20 @@ def test_generators_add_and_so_do_their_errors():
     assert abs(evolve(G, normal(edges, 0, 0.3), 1) - exact).sum() < 2e-3
     assert all((G.grid_error.of(exact, 0.1) > H.grid_error.of(exact, 0.1)).all() for H in parts)
     twice = parts[1] + parts[1]
-    assert twice.is_sparse
-    assert twice.matrix == pytest.approx(2 * parts[1].matrix)
+    ring = kernels.diffusion(edges, 1, 0, boundary="periodic")
+    assert (twice + ring).is_sparse
+    assert np.allclose((twice + ring).matrix, 2 * parts[1].matrix + ring.matrix)
+
+
+def test_a_product_with_long_jumps_is_the_kronecker_sum():
+    G = kernels.jumps(np.linspace(0, 4, 31), bell, boundary="absorbing")
+    H = kernels.diffusion(np.linspace(0, 1, 9), 1, 1)
+    joint = kernels.product(G, H)
+    assert joint.is_sparse
+    assert (
+        abs(joint.matrix - np.kron(G.matrix, np.eye(8)) - np.kron(np.eye(30), H.matrix)).max()
+        < 1e-12
+    )
 
 
 def test_sums_and_products_go_by_label():

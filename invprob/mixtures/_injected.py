@@ -1,0 +1,74 @@
+"""The injected spectrum, from the emergent one and the law of the duration (equation 18)."""
+
+from typing import Any
+
+import numpy as np
+
+from invprob._inverse.ages.exact import default_error, exact_noise
+from invprob._inverse.ages.noisy import relative_dust
+from invprob._inverse.problem import FIT_STATES, as_problem
+from invprob._inverse.readings import as_level
+from invprob._inverse.recover import Recovery, _weights
+from invprob._inverse.unmix import unmix
+from invprob._model.arrays import is_traced
+from invprob._model.errors import ImpossibleError, InputError, LimitError
+from invprob._model.generator import as_generator
+from invprob._model.labels import like_input
+from invprob.mixtures._emergent import averaged
+from invprob.mixtures._laws import TOLERANCE, Discrete, Exponential, as_law
+
+# Any law but the exponential takes a few hundred transition matrices.
+QUADRATURE_STATES = 400
+
+
+class Injection(Recovery):
+    """The injected spectrum, with the fields of `Recovery`; `t` is a typical duration."""
+
+    def headline(self) -> str:
+        return f"The injected spectrum, with {100 * self.level:g}% intervals"
+
+
+def injected(
+    Q: Any, p: Any, duration: Any, *, noise: Any = None, level: float = 0.95, sums: Any = None
+) -> Injection:
+    """The nonnegative spectrum that, after a random duration, best explains `p`, with intervals.
+
+    It is `recover` for a duration that is random, for one spectrum, and is not traceable. If no
+    injected spectrum explains the data, the call is refused.
+
+    Args:
+        Q: One generator, or anything that `Generator` takes.
+        p: The emergent spectrum or readings of it.
+        duration: The law of the duration, as for `emergent`.
+        noise: As for `recover`.
+        level: As for `recover`.
+        sums: As for `recover`.
+    """
+    G, law, level = as_generator(Q), as_law(duration, "duration"), as_level(level)
+    problem = as_problem(G, p, noise)
+    if problem.batch or is_traced(problem, law):
+        raise InputError("injected takes one generator and one spectrum, not traced.")
+    if G.n > (most := FIT_STATES if isinstance(law, Exponential) else QUADRATURE_STATES):
+        raise LimitError(f"With this law the limit is {most:,} states, not {G.n:,}; use fewer.")
+    names, weights = _weights(sums, problem)
+    data, design = np.asarray(problem.data), np.asarray(averaged(G, np.eye(G.n), law))
+    model = problem.noise or exact_noise(G.n)
+    dust = default_error(data) if noise is None else relative_dust(data, model)
+    if not isinstance(law, Exponential | Discrete):
+        dust = dust + TOLERANCE * np.nansum(abs(data)) / len(data)
+    typical = (
+        law.weights @ law.support if isinstance(law, Discrete) else law.quantile(*np.ones(2) / 2)
+    )
+    if G.grid_error is not None:
+        rough = unmix(design, data, model, intervals=False, extra=dust).estimate @ design
+        error = G.grid_error.of(rough, float(typical))
+        dust = np.hypot(dust, error if model.response is None else error @ abs(model.response))
+    found = unmix(design, data, model, level=level, sums=weights, extra=dust)
+    if not found.consistent:
+        raise ImpossibleError(
+            f"No injected spectrum explains the data with this law (misfit {found.misfit:.3g}). "
+            "Check the law, which may be too long, and "
+            + ("the uncertainties." if noise else "give noise= if the data were measured.")
+        )
+    spectra = (like_input(part, problem.states, p, Q) for part in found[:3])
+    return Injection(*spectra, *found[3:7], typical, problem.states, names, level)
