@@ -11,7 +11,7 @@ from invprob._model.errors import InputError
 from invprob._model.headers import find_header, first_full_row
 from invprob._model.labels import listing
 from invprob._model.numerals import readings
-from invprob._model.sheets import Sheet, read_sheets
+from invprob._model.sheets import TOP_LINES, Sheet, read_sheets
 from invprob._model.tables import Table, as_label, match_labels, table_below
 
 SOURCE = ("from", "source", "from state", "parent")
@@ -80,22 +80,20 @@ def _from_list(table: Table) -> MatrixFile:
 
 
 def _from_grid(sheet: Sheet) -> MatrixFile:
-    row, width = first_full_row(sheet), sheet.cells.shape[1]
-    top = sheet.cells[row]
-    if len(sheet.cells) - row == width and all(map(readings, top)):
+    row = _header_row(sheet)
+    cells = sheet.cells[:, sheet.cells[row:].astype(bool).any(axis=0)]
+    top, below, width = cells[row], cells[row + 1 :], cells.shape[1]
+    if len(below) + 1 == width and all(map(readings, top)):
         # A square of numbers has no labels.
-        return MatrixFile(*_entries(table_below(sheet, row - 1, [""] * width), range(width), None))
-    below = sheet.cells[row + 1 :]
-    if len(below) > 1 and _groups_columns(top, below):
-        row, top = row + 1, below[0]
+        table = table_below(replace(sheet, cells=cells), row - 1, [""] * width)
+        return MatrixFile(*_entries(table, range(width), None))
     if _labels(below[:, -1]) == _labels(top[:-1]) != _labels(below[:, 0]) and len(below) > 1:
-        sheet = replace(sheet, cells=np.roll(sheet.cells, 1, axis=1))  # the labels stand last
-        top = sheet.cells[row]
-    header = list(top)
+        cells = np.roll(cells, 1, axis=1)  # the labels stand last
+    header = list(cells[row])
     # R, and people who line a matrix up with spaces, leave the corner out.
-    if not header[-1] and _labels(top) == _labels(sheet.cells[row + 1 :, 0]):
+    if header[0] and not header[-1] and _labels(top) == _labels(below[:, 0]):
         header = ["", *header[:-1]]
-    table = table_below(sheet, row, header)
+    table = table_below(replace(sheet, cells=cells), row, header)
     named_rows = not all(map(readings, table.cells[:, 0])) or not table.header[0]
     named_rows = named_rows or _labels(table.cells[:, 0]) == _labels(top[1:])
     if len(table.header) == len(table) and not named_rows:
@@ -105,12 +103,14 @@ def _from_grid(sheet: Sheet) -> MatrixFile:
     return MatrixFile(*_entries(table, _columns(table, states), states))
 
 
-def _groups_columns(top: np.ndarray, below: np.ndarray) -> bool:
-    """Whether the states' names are in the second row, under a heading such as "to"."""
-    states = _labels(below[1:, 0])
-    return (
-        not readings(below[0, 0]) and states <= _labels(below[0, 1:]) and not states <= _labels(top)
-    )
+def _header_row(sheet: Sheet) -> int:
+    """The row that repeats the labels of all the rows under it, else the first full one."""
+    cells = sheet.cells
+    for row in range(min(len(cells) - 1, TOP_LINES)):
+        fits = len(cells) - row <= cells.shape[1] and not readings(cells[row, 0])
+        if fits and set() < _labels(cells[row + 1 :, 0]) <= _labels(cells[row, 1:]):
+            return row
+    return first_full_row(sheet)
 
 
 def _labels(cells: np.ndarray) -> set[str]:

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -105,24 +106,42 @@ def _separator(text: str) -> str:
 def _workbook(name: str, raw: bytes) -> Iterator[Sheet]:
     import openpyxl
 
+    @cache
+    def book(values: bool) -> Any:
+        return openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=values)
+
+    @cache
+    def formulas(title: str) -> dict[str, str]:
+        cells = (cell for row in _rows(book(False)[title]) for cell in row)
+        return {cell.coordinate: str(cell.value) for cell in cells if cell.data_type == "f"}
+
+    def shown(cell: Any) -> str:
+        # A formula that was never computed has no value, and must not pass for a blank.
+        if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate"):
+            return formulas(cell.parent.title).get(cell.coordinate, "")
+        return _shown(cell)
+
     try:
         with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
-        for page in book.worksheets:
-            if page.sheet_state == "visible":
-                # Some programs record a wrong size, which would cut rows off.
-                page.reset_dimensions()
-                rows = ([_shown(cell) for cell in row] for row in page.iter_rows())
-                title = f"{name}, sheet {page.title!r}" if len(book.worksheets) > 1 else name
-                with warnings.catch_warnings(action="ignore"):
-                    sheet = _grid(title, enumerate(rows, start=1), ",")
-                yield sheet
+            pages = [page for page in book(True).worksheets if page.sheet_state == "visible"]
+        for page in pages:
+            title = f"{name}, sheet {page.title!r}" if len(pages) > 1 else name
+            with warnings.catch_warnings(action="ignore"):
+                rows = (list(map(shown, row)) for row in _rows(page))
+                sheet = _grid(title, enumerate(rows, start=1), ",")
+            yield sheet
     except InvprobError:
         raise
     except Exception as error:  # openpyxl passes on whatever its XML and zip readers raise
         raise InputError(
             f"{name} is no readable .xlsx workbook ({error}); save it as .xlsx or CSV."
         ) from None
+
+
+def _rows(page: Any) -> Any:
+    # Some programs record a wrong size, which would cut rows off.
+    page.reset_dimensions()
+    return page.iter_rows()
 
 
 def _shown(cell: Any) -> str:

@@ -90,7 +90,9 @@ def _table(path: Path, states: Sequence[Any]) -> Table:
     sheets = []
     for sheet in read_sheets(path):
         row, lacking = find_header(sheet, (STATE, VALUE))
-        if not lacking or (len(lacking) == 1 and row >= first_full_row(sheet)):
+        # A state may be called p or n, so one name alone must stand in a row without numbers.
+        heads = row >= first_full_row(sheet) and not any(map(readings, sheet.cells[row]))
+        if not lacking or (len(lacking) == 1 and heads):
             return table_below(sheet, row)
         sheets.append(sheet)
     sheet = max(sheets, key=lambda sheet: sheet.cells.size)

@@ -189,6 +189,12 @@ def test_every_form_of_generator_runs_forward_alike():
     np.testing.assert_allclose(later(FILES[0], "--columns"), P @ linalg.expm(0.1 * Q), rtol=1e-12)
 
 
+def test_states_may_be_named_like_columns():
+    Path("generator.csv").write_text("from,to,rate\nn,p,1\n")
+    Path("spectrum.csv").write_text("particle,share\np,0.25\nn,0.75\n")
+    assert answer("age", *FILES)["tau"] == pytest.approx(np.log(4 / 3), rel=1e-12)
+
+
 def test_rounded_rates_balance_but_slips_and_leaks_do_not():
     save_generator(Q / 3, "{:.4f}")
     np.testing.assert_allclose(later(), P @ linalg.expm(0.1 * Q / 3), rtol=1e-4)

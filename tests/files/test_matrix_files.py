@@ -1,4 +1,5 @@
 import numpy as np
+import openpyxl
 import pytest
 from scipy import io, sparse
 
@@ -25,6 +26,7 @@ def dense(file):
         ("state,A,B\na,-1.5,1.5\nb,2,-2\n", ("a", "b")),
         (",a,A\na,-1.5,1.5\nA,2,-2\n", ("a", "A")),
         ("Rates;;\n\n;NA;01\nNA;-1,5;1,5\n01;2;-2\n", ("NA", "01")),
+        ("Rates, per year, oven 2, May 2024\nby, me\n\n,a,b\na,-1.5,1.5\nb,2,-2\n", ("a", "b")),
         ("Details,Values,\nstate,a,b\na,-1.5,1.5\nb,2,-2\n", ("a", "b")),
         (",a,b,remark\na,-1.5,1.5,ok\nb,2,-2,ok\n", ("a", "b")),
         ("     a    b\na -1.5  1.5\nb    2   -2\n", ("a", "b")),
@@ -62,6 +64,16 @@ def test_equal_entries_are_not_taken_for_labels(tmp_path):
     for text in ("a,b\n0.5,0.5\n0.5,0.5\n", "b,a,\n0.5,0.5,a\n0.5,0.5,b\n"):
         file = read(tmp_path, text)
         assert file.states == ("a", "b") and (file.values == 0.5).all()
+
+
+def test_a_formula_without_a_value_is_no_blank(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [[None, "a", "b"], ["a", None, "=1/3"], ["b", 2, None]]:
+        book.active.append(row)
+    book.active["B2"].number_format = "0.00"
+    book.save(tmp_path / "book.xlsx")
+    with pytest.raises(InputError, match=r"line 2: column 'b' is '=1/3'"):
+        read_matrix(tmp_path / "book.xlsx")
 
 
 def test_matrix_market_and_numpy_files(tmp_path):

@@ -94,7 +94,7 @@ def test_a_workbook_with_a_cover_sheet_and_formats(tmp_path):
         ("", "is empty"),
         ("state,p\n", "no rows"),
         ("state,q\na,1\n", "no column 'p'"),
-        ("state,p,P\na,1,2\n".replace(",p,", ",p (g),").replace(",P", ",p (mol)"), "twice"),
+        ("state,p (g),p (mol)\na,1,2\n", "twice"),
         ("state,p\na,1\n\nb,\n", "line 4: column 'p' is empty"),
         ("state,p\na,#DIV/0!\n", "line 2.*#DIV/0!"),
         ("state,p\na,1e999\n", "finite"),
