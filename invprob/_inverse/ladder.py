@@ -13,12 +13,14 @@ import numpy as np
 from invprob._evolve.dense import square, with_lost_mass
 from invprob._evolve.structure import reaches
 from invprob._model.arrays import EPS
+from invprob._model.errors import InputError
 from invprob._model.generator import Generator
 from invprob._model.schedule import Schedule
 from invprob._model.storage import Dense
 
 # A row this small is rescaled, which leaves its entries 200 more digits of range.
 _FAINT = 1e-100
+_EXTREME = 1e150
 _RUNG_BYTES = 1.5e9
 # The lowest rung holds about this many jumps of the fastest state.
 _JUMPS = 1 / 32
@@ -64,6 +66,8 @@ class Ladder:
         n = len(self.loss)
         if tau == 0 or self.fastest == 0:
             return Rows(np.eye(n)).take(which)
+        if tau * self.fastest > 1e10 * _EXTREME:
+            raise InputError(f"A time of {tau:g} is too long for these rates; use a shorter one.")
         whole = floor(tau / self.step)
         rest = tau - whole * self.step
         # An entry n jumps away grows as tau^n, and the series must keep up with that too.
@@ -85,7 +89,7 @@ class Ladder:
 
     def settled(self, tau: float) -> bool:
         """Whether the rows keep their shapes from `tau` on."""
-        if self.fastest == 0 or tau * self.fastest > 1e290 or tau > 1e290:
+        if self.fastest == 0 or tau * self.fastest > _EXTREME:
             return True
         slowest = min(part.min(initial=np.inf, where=part > 0) for part in (self.rates, self.loss))
         if tau * slowest < 100:
@@ -163,6 +167,13 @@ class Past:
         self.n = len(self._ladders[0].loss)
         self._lossy = any(ladder.lossy for ladder in self._ladders)
         self.fastest = max(ladder.fastest for ladder in self._ladders)
+        if not (self.fastest == 0 or 1 / _EXTREME < self.fastest < _EXTREME):
+            raise InputError(
+                f"The fastest rate is {self.fastest:g}; choose a time unit that brings it between "
+                f"{1 / _EXTREME:g} and {_EXTREME:g}."
+            )
+        # About the time that diffusion would take to cross the states.
+        self.crossing_time = max(self.n**2 / 16, 1.0) / (self.fastest or 1.0)
         # How long ago each piece ended, latest first, and the propagator from then to now.
         self._ends = [0.0]
         self._since: list[Rows | None] = [None]

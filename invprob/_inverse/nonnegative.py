@@ -12,11 +12,17 @@ from invprob._model.errors import AccuracyError, InputError
 
 # Below this many columns one solve over all of them is quicker than growing a working set.
 _FEW_COLUMNS = 100
-_MAX_ROUNDS = 200
+_STUCK = "The nonnegative fit did not converge; merge states that look alike."
+_JOINING, _MAX_ROUNDS = 24, 500
 
 
-def least_squares(A: np.ndarray, b: np.ndarray, start: np.ndarray | None = None) -> np.ndarray:
-    """The x >= 0 that minimises |A x - b|. The nonzero entries of `start` are tried first."""
+def least_squares(
+    A: np.ndarray, b: np.ndarray, start: np.ndarray | None = None, enough: float = 0.0
+) -> np.ndarray:
+    """The x >= 0 that minimises |A x - b|, or one that brings it below `enough`.
+
+    The nonzero entries of `start` are tried first.
+    """
     if A.size == 0:
         return np.zeros(A.shape[1])
     scale, size = np.abs(A).max(0), np.abs(b).max()
@@ -30,12 +36,12 @@ def least_squares(A: np.ndarray, b: np.ndarray, start: np.ndarray | None = None)
     if A.shape[1] == 1:
         x = max(b @ A[:, 0], 0.0) / max(A[:, 0] @ A[:, 0], 1.0)
     else:
-        x = _solve(A, b, np.ones(A.shape[1], bool) if few else np.asarray(start) > 0)
+        x = _solve(A, b, np.ones(A.shape[1], bool) if few else np.asarray(start) > 0, enough / size)
     with np.errstate(over="ignore"):
         return x * size / scale
 
 
-def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndarray:
+def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray, enough: float) -> np.ndarray:
     best, least = np.zeros(A.shape[1]), np.inf
     for _ in range(_MAX_ROUNDS):
         x = _lawson_hanson(A, b, working)
@@ -46,30 +52,29 @@ def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndarray:
             # The columns that joined were worth no more than rounding.
             return x if misfit < least else best
         best, least = x, misfit
-        if misfit <= (4 * rounding) ** 2:
+        if misfit <= max(4 * rounding, enough) ** 2:
             return x
         gains = column_gains(A, x > 0, residual)
         joining = np.flatnonzero(gains > 8 * rounding * np.sqrt(misfit) + 1e-13 * misfit)
         if joining.size == 0:
             return x
-        working = x > 0
-        most = max(_FEW_COLUMNS, int(working.sum()))
-        working[joining[np.argsort(-gains[joining])[:most]]] = True
-    raise AccuracyError("The nonnegative fit did not converge; merge states that look alike.")
+        # The best columns tend to be near copies of each other, so they join with a spread of others.
+        working, most = x > 0, max(_JOINING, np.count_nonzero(x))
+        working[joining[:: -(-len(joining) // most)]] = True
+        working[joining[np.argsort(-gains[joining])[: most // 4]]] = True
+    raise AccuracyError(_STUCK)
 
 
 def _lawson_hanson(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndarray:
     from scipy.optimize import nnls
 
-    x = np.zeros(A.shape[1])
-    columns = A if working.all() else A[:, working]
+    x, columns = np.zeros(A.shape[1]), A if working.all() else A[:, working]
     if columns.size:
         try:
-            x[working] = nnls(columns, b, maxiter=50 * columns.shape[1] + 100)[0]
-        except RuntimeError as error:
-            raise AccuracyError(
-                "The nonnegative fit did not converge; merge states that look alike."
-            ) from error
+            # Smooth data that fit to rounding take about as many steps as the square of this.
+            x[working] = nnls(columns, b, maxiter=10 * columns.shape[1] ** 2 + 100)[0]
+        except RuntimeError:
+            raise AccuracyError(_STUCK) from None
     return x
 
 

@@ -13,12 +13,13 @@ from invprob._model.labels import States
 from invprob._model.noise import Noise, as_noise
 from invprob._model.schedule import Schedule, as_process
 from invprob._model.spectra import aligned, checked_spectrum
+from invprob._model.trees import Tree
 
 # Fits of an origin hold dense propagators: 32 MB each at this size.
 FIT_STATES = 2000
 
 
-class Problem(eqx.Module):
+class Problem(Tree):
     """`data` are a computed spectrum with its negative dust if `noise` is None, else readings."""
 
     process: Generator | Schedule

@@ -13,6 +13,8 @@ from invprob._model.noise import Gaussian, Noise, Poisson
 
 # The standard deviation of an exact zero, as a share of the largest reading.
 UNDERFLOW = 1e-280
+# A residual this short, in standard deviations, is as good as none; the last digits come slowly.
+_NEGLIGIBLE = 0.1
 
 
 class Mix(NamedTuple):
@@ -84,7 +86,7 @@ class NormalReadings(Readings):
             A, b = np.vstack([A, pin[0] * pin[2]]), np.append(b, pin[1] * pin[2])
         if self._gaps is not None:
             A, start = np.hstack([A, np.pad(self._gaps, [(0, len(b) - m), (0, 0)])]), None
-        x = least_squares(A, b, start)
+        x = least_squares(A, b, start, _NEGLIGIBLE)
         residual = (A @ x - b)[:m]
         return Mix(x[:n], residual, float(residual @ residual), m - np.count_nonzero(x))
 

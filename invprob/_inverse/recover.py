@@ -9,13 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._inverse.ages.exact import default_error, exact_noise
-from invprob._inverse.ages.finding import has_grid
-from invprob._inverse.ages.noisy import channel_grid_error, relative_dust
 from invprob._inverse.ages.search import Search
 from invprob._inverse.ages.solve import require_valid, slow_age
 from invprob._inverse.implicit import fit_tangent, row_by_row
 from invprob._inverse.ladder import Past
+from invprob._inverse.precision import (
+    computed_dust,
+    exact_noise,
+    grid_error,
+    has_grid,
+    relative_dust,
+)
 from invprob._inverse.problem import Problem, as_problem, require_fit_size
 from invprob._inverse.readings import as_level, readings_of, seen_states
 from invprob._inverse.unmix import CONSISTENT, Unmixed, unmix
@@ -132,12 +136,13 @@ def _one_row(
         return Search(past, readings_of(data, noise, extra), tick).at(float(t))
 
     # Tiny entries are taken as real unless they make the data impossible; then they are dust.
-    dust = default_error(data) if problem.noise is None else relative_dust(data, noise)
+    dust = computed_dust(data) if problem.noise is None else relative_dust(data, noise)
     trial = best(extra := np.zeros(len(data)))
     if dust.any() and not trial.passes(CONSISTENT):
         trial = best(extra := dust)
     if has_grid(process):
-        trial = best(extra := np.hypot(dust, channel_grid_error(process, past, noise, trial)))
+        spectrum = trial.spectrum(past) if problem.noise else data
+        trial = best(extra := np.hypot(dust, grid_error(process, spectrum, float(t), noise)))
     if not trial.passes(CONSISTENT):
         upper = slow_age(problem, np.nan, level, tick).upper
         raise ImpossibleError(

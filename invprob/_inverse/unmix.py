@@ -6,7 +6,7 @@ point on that curve and its tangent, and every tangent gives a bound that errs o
 """
 
 from collections.abc import Callable
-from math import inf, sqrt
+from math import hypot, inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -96,8 +96,16 @@ class _Ranges:
         self.used = best.amounts > 0
         inverse = np.linalg.pinv(signals[:, self.used])
         self.spread = inverse / size[self.used, None]
-        self.level = level
-        self.freedom = _freedom(signals[:, ~self.unseen], (best.amounts * size)[~self.unseen])
+        self.level, self.free_spread = level, None
+        # Amounts near zero absorb noise of one sign only, which biases the others. The degrees of
+        # freedom that allow for it are set by simulation.
+        self.freedom, seen = _MANY_NEAR_ZERO, ~self.unseen
+        if 0 < seen.sum() <= len(signals):
+            _, singular, right = np.linalg.svd(signals[:, seen], full_matrices=False)
+            free = right.T / np.maximum(singular, 1e-100)
+            near = np.count_nonzero((best.amounts * size)[seen] < 3 * np.linalg.norm(free, axis=1))
+            self.freedom = min(1.0 + 0.3 * near, _MANY_NEAR_ZERO)
+            self.free_spread = free / size[seen, None]
         self.faint = self.used.copy()
         self.faint[self.used] = (best.amounts * size)[self.used] < 3 * np.linalg.norm(
             inverse, axis=1
@@ -110,17 +118,22 @@ class _Ranges:
         if not seen.any():
             return 0.0, inf if open_ended else 0.0
         weights = weights * seen
-        # Each faint term may be fitting noise, and takes a degree of freedom to remove.
-        faint = max(np.count_nonzero(self.faint & seen) - 1, 0)
-        self.allowed = allowed_misfit(self.freedom + faint, self.level)
-        spread = weights[self.used] @ self.spread
-        peak = np.abs(spread).max(initial=0.0)
-        sigma = peak * float(np.linalg.norm(spread / peak)) if peak else 0.0
+        sigma = hypot(*(weights[self.used] @ self.spread))
+        self.allowed = allowed_misfit(self._freedom(weights, value, sigma), self.level)
         reach = sqrt(self.allowed) * max(sigma, float((weights * self.alone)[seen].min()))
         if self.best.misfit + self.allowed == self.best.misfit:
             return value, value
         lower = value - self._reach(weights, value, -1, reach) if value else 0.0
         return lower, inf if open_ended else value + self._reach(weights, value, 1, reach)
+
+    def _freedom(self, weights: np.ndarray, value: float, sigma: float) -> float:
+        """1, as propagation gives, if the amounts' signs do not matter to this sum."""
+        if self.free_spread is not None:
+            free = hypot(*(weights[~self.unseen] @ self.free_spread))
+            if free <= 1.05 * sigma and value > 5 * free:
+                return 1.0
+        # Each faint term may be fitting noise, and takes a degree of freedom to remove.
+        return self.freedom + max(np.count_nonzero(self.faint & (weights > 0)) - 1, 0)
 
     def _reach(self, weights: np.ndarray, value: float, sign: int, aim: float) -> float:
         """How far the sum can move in the direction `sign`, starting with a guess."""
@@ -157,16 +170,3 @@ class _Ranges:
                 )
             aim = guess * (1 + 1 / 64)
         return outer
-
-
-def _freedom(signals: np.ndarray, amounts: np.ndarray) -> float:
-    """The degrees of freedom of an interval: 1 if no amount is near zero, as propagation gives.
-
-    Amounts near zero can absorb noise of one sign only, which biases the others. The allowances
-    for that are set by simulation.
-    """
-    if not 0 < len(amounts) <= len(signals):
-        return _MANY_NEAR_ZERO
-    _, singular, right = np.linalg.svd(signals, full_matrices=False)
-    deviations = np.linalg.norm(right.T / np.maximum(singular, 1e-100), axis=1)
-    return min(1.0 + 0.3 * np.count_nonzero(amounts < 3 * deviations), _MANY_NEAR_ZERO)

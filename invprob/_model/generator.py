@@ -24,6 +24,7 @@ from invprob._model.labels import States, as_states, label, positions
 from invprob._model.matrices import checked_entries, in_batch, split_matrix
 from invprob._model.spectra import aligned
 from invprob._model.storage import Dense, Storage, from_edges
+from invprob._model.trees import Tree
 
 # A row balances if its sum is within this share of its exit rate: 13 printed digits pass.
 ROW_TOLERANCE = 2e-12
@@ -39,7 +40,7 @@ class GridError(eqx.Module):
         """The likely error in each cell of the spectrum `p`, if it was evolved for time `t`."""
 
 
-class Generator(eqx.Module):
+class Generator(Tree):
     """Transition rates: `Q[i, j]` is the rate from state i to state j.
 
     Args:

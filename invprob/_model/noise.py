@@ -23,12 +23,13 @@ from invprob._model.errors import InputError
 from invprob._model.labels import States, as_states, label, square_frame
 from invprob._model.matrices import in_batch
 from invprob._model.spectra import aligned
+from invprob._model.trees import Tree
 
 # No reading is taken to be more precise than this share of itself.
 FINEST = 1e-10
 
 
-class Noise(eqx.Module):
+class Noise(Tree):
     """A model of measurement error. Data have one entry for each channel, or NaN if not measured.
 
     Without a response the channels are the states.

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from invprob._inverse.ages.exact import default_error, exact_noise
-from invprob._inverse.ages.noisy import relative_dust
+from invprob._inverse.precision import computed_dust, exact_noise, grid_error, relative_dust
 from invprob._inverse.problem import FIT_STATES, as_problem
 from invprob._inverse.readings import as_level
 from invprob._inverse.recover import Recovery, _weights
@@ -53,16 +52,19 @@ def injected(
     names, weights = _weights(sums, problem)
     data, design = np.asarray(problem.data), np.asarray(averaged(G, np.eye(G.n), law))
     model = problem.noise or exact_noise(G.n)
-    dust = default_error(data) if noise is None else relative_dust(data, model)
+    dust = computed_dust(data) if noise is None else relative_dust(data, model)
     if not isinstance(law, Exponential | Discrete):
         dust = dust + TOLERANCE * np.nansum(abs(data)) / len(data)
     typical = (
         law.weights @ law.support if isinstance(law, Discrete) else law.quantile(*np.ones(2) / 2)
     )
     if G.grid_error is not None:
-        rough = unmix(design, data, model, intervals=False, extra=dust).estimate @ design
-        error = G.grid_error.of(rough, float(typical))
-        dust = np.hypot(dust, error if model.response is None else error @ abs(model.response))
+        today = (
+            data
+            if noise is None
+            else unmix(design, data, model, intervals=False, extra=dust).estimate @ design
+        )
+        dust = np.hypot(dust, grid_error(G, today, float(typical), model))
     found = unmix(design, data, model, level=level, sums=weights, extra=dust)
     if not found.consistent:
         raise ImpossibleError(

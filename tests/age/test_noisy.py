@@ -64,8 +64,8 @@ def test_a_point_source(Q, start, t, counts):
 
 
 def test_a_broad_origin_shows_as_a_wide_interval():
-    Q, box = oracle.diffusion(60), 1.0 * (abs(np.arange(60) - 30) < 6)
-    (data,), noise = draws(box @ expm(Q * 0.005) / 11, True, 1)
+    Q, box = oracle.diffusion(60), 1.0 * (abs(np.arange(60) - 30) < 9)
+    (data,), noise = draws(box @ expm(Q * 0.005) / 17, True, 1)
     found = ip.age(Q, data, noise=noise)
     assert found.lower < 0.005 < found.upper
 

@@ -6,6 +6,7 @@ origin is over-determined: it explains more clear entries than it has unknowns.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 
 import numpy as np
@@ -15,39 +16,27 @@ from invprob._inverse.ages.finding import (
     Finding,
     Status,
     finding,
-    has_grid,
     least_loss,
     limiting_state,
     redundancy,
 )
 from invprob._inverse.ages.noisy import noisy_age
 from invprob._inverse.ages.points import point_origins
-from invprob._inverse.ages.search import Estimate, Search
+from invprob._inverse.ages.search import Estimate, NotSimple, Search
 from invprob._inverse.ladder import Past, pieces_of
+from invprob._inverse.precision import computed_dust, exact_noise, has_grid
 from invprob._inverse.readings import readings_of
+from invprob._model.errors import AccuracyError
 from invprob._model.generator import Generator
-from invprob._model.noise import Gaussian
 from invprob._model.schedule import Schedule
 from invprob._model.storage import Dense
 
-# Every entry is allowed `noise.FINEST` of itself. These are added: a share of the mass for dust,
-# and a share of both the entry and the mass for float32 or a loose ODE solver.
-DUST = 1e-11
-ROUGH = 1e-7
+# The share of each entry, and a tenth of it of the mass, that float32 or a loose solver leaves.
+_ROUGH = 1e-7
 _LEVEL = 0.999
 _CLEAR = 1e4
 # An entry below this share of the mass may stand beside one that underflowed.
 _UNDERFLOWING = 1e-250
-
-
-def exact_noise(n: int) -> Gaussian:
-    """The noise of a computed spectrum, bound to `n` states."""
-    return Gaussian(sigma=np.zeros(n))
-
-
-def default_error(p: np.ndarray) -> np.ndarray:
-    """The dust in each entry of a computed spectrum; negative entries show how deep it lies."""
-    return np.full(len(p), max(DUST * np.abs(p).sum(), -3 * p.min()))
 
 
 class _Attempt:
@@ -60,16 +49,21 @@ class _Attempt:
         p: np.ndarray,
         extra: np.ndarray,
         tick: Callable[[], None],
-        rounds: int = 60,
+        simple: bool = False,
     ) -> None:
         self.kept, self.extra = kept, extra
-        self.search = Search(past, readings_of(p[kept], exact_noise(past.n), extra[kept]), tick)
+        self.search = Search(
+            past, readings_of(p[kept], exact_noise(past.n), extra[kept]), tick, simple
+        )
         low, high = self.search.bracket(_LEVEL)
-        assert low is not None
+        if low is None:
+            raise AccuracyError("No origin fits p to rounding; give its precision with noise=.")
         self.bounded = high is not None
         self.held = Estimate(low, np.zeros(past.n))
         if high is not None:
-            self.held = self._as_point(self.search.estimate(low, high, _LEVEL, rounds)[0])
+            self.held = self._as_point(
+                self.search.estimate(low, high, _LEVEL, 24 if simple else 60)[0]
+            )
         self.spare, self.occupied = redundancy(self.search, self.held, _CLEAR)
         self.spare += not self.bounded
 
@@ -104,6 +98,8 @@ class _Attempt:
             extra,
             state=state,
             tamed=tamed,
+            # A broad origin that only the precision ends may be any younger.
+            lower=0.0 if self.spare >= 2 and not self.sharp else held.tau,
         )
 
 
@@ -120,7 +116,7 @@ def exact_age(process: Generator | Schedule, p: np.ndarray, tick: Callable[[], N
 def _at_best_precision(
     process: Generator | Schedule, p: np.ndarray, tick: Callable[[], None]
 ) -> Finding:
-    dust, proven, p = default_error(p), max(-3 * p.min(), 0.0), np.maximum(p, 0.0)
+    dust, proven, p = computed_dust(p), max(-3 * p.min(), 0.0), np.maximum(p, 0.0)
     pieces = pieces_of(process)
     links = sum(G.rates.to_dense() > 0 for G in pieces) > 0
     live = reaches(Dense(1.0 * links.T), p > 0, np.ones(len(p), bool))
@@ -128,17 +124,24 @@ def _at_best_precision(
     hidden = links[np.ix_(~live, live & (p < 1e3 * dust))].any()
     kept = live | hidden
     past = Past(process, kept)
-    gridded = has_grid(process)
     loss = float(least_loss(process, p)) if isinstance(process, Generator) else 0.0
-    dusty = _Attempt(past, kept, p, dust, tick, rounds=24 if gridded else 60)
+    if has_grid(process):
+        found = noisy_age(process, p, exact_noise(len(p)), 0.95, tick, outliers=False)
+        # The spectrum may be an exact image of the process on the grid. Only a simple origin can
+        # show that; fits of a continuous spectrum at this precision are slow and lead nowhere.
+        with suppress(NotSimple):
+            exact = _Attempt(past, kept, p, dust, tick, simple=True)
+            if exact.sharp and exact.spare > exact.occupied:
+                return exact.finding(loss)
+        return found
+    dusty = _Attempt(past, kept, p, dust, tick)
     if dusty.sharp:
         return dusty.finding(loss)
-    if gridded:
-        return noisy_age(process, p, exact_noise(len(p)), 0.95, tick, outliers=False)
-    if kept.sum() > 3:
-        rough = _Attempt(past, kept, p, ROUGH * (p + p.sum() / 10), tick, rounds=24)
-        if rough.spare >= 3 and rough.occupied <= min(2, dusty.occupied - 1):
-            return rough.finding(loss)
+    if kept.sum() > 5:
+        with suppress(NotSimple):
+            rough = _Attempt(past, kept, p, _ROUGH * (p + p.sum() / 10), tick, simple=True)
+            if rough.spare >= 3 and rough.occupied <= min(2, dusty.occupied - 1):
+                return rough.finding(loss)
     if dusty.spare >= 1 or p[live].min() > _CLEAR * dust[0]:
         return dusty.finding(loss)
     if (fed := _fed(process, p)) is not None and not proven:

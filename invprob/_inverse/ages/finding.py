@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from invprob._inverse.ages.search import Estimate, Search
-from invprob._inverse.ladder import pieces_of
 from invprob._model.arrays import Array, namespace
 from invprob._model.generator import Generator
-from invprob._model.schedule import Schedule
 
 
 class Status(IntEnum):
@@ -73,20 +71,6 @@ def redundancy(search: Search, held: Estimate, clear: float) -> tuple[int, int]:
     return int((np.abs(scores) > clear).sum()) - occupied - 1, occupied
 
 
-def grid_error(process: Generator | Schedule, p: np.ndarray, tau: float) -> np.ndarray:
-    """The error in each cell of `p` from the grids of the generators that held for `tau`."""
-    pieces = [(process, tau)]
-    if isinstance(process, Schedule):
-        pieces = process.spans(process.end - tau, tau)
-    errors = [G.grid_error.of(p, float(span)) for G, span in pieces if G.grid_error is not None]
-    return np.sum(errors, axis=0) if errors else np.zeros(len(p))
-
-
 def least_loss(G: Generator, p: Array) -> Array:
     """The loss that all occupied states share. It scales the origin and leaves the age alone."""
     return namespace(G.loss, p).where(p > 0, G.loss, np.inf).min(-1)
-
-
-def has_grid(process: Generator | Schedule) -> bool:
-    """Whether the process stands for a continuous one."""
-    return any(G.grid_error is not None for G in pieces_of(process))

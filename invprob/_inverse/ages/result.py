@@ -5,10 +5,10 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from invprob._inverse.ages.exact import default_error, exact_noise
 from invprob._inverse.ages.finding import Status
 from invprob._inverse.ages.search import Search
 from invprob._inverse.ladder import Past
+from invprob._inverse.precision import computed_dust, exact_noise
 from invprob._inverse.problem import Problem, as_problem, require_fit_size
 from invprob._inverse.readings import allowed_misfit, readings_of, seen_states
 from invprob._model.arrays import Array, is_traced
@@ -103,7 +103,7 @@ class Age(Result):
         if problem.noise is None and (
             extra is None or not np.isfinite(extra).all() or not extra.any()
         ):
-            extra = default_error(data)
+            extra = computed_dust(data)
         readings = readings_of(data, problem.noise or exact_noise(len(data)), extra)
         if taus is None:
             ends = [
@@ -132,6 +132,8 @@ class Age(Result):
             if lower == upper
             else f"Age {tau:.6g} ({level}: {lower:.6g} to {upper:.6g})"
         )
+        if lower == 0 < tau == upper:
+            text = f"Age at most {tau:.6g}, as far as the spectrum's precision tells"
         text += f"; state {self.state!r} is empty at the origin" * (self.state is not None)
         if self.outlier is not None:
             text += f"\nThe reading of {self.outlier!r} alone cuts it short: without it the age is {float(self.tau_without_outlier):.6g}"

@@ -37,6 +37,10 @@ class Trial(NamedTuple):
         """The signal in each measured channel."""
         return self.design @ self.mix.amounts
 
+    def spectrum(self, past: Past) -> np.ndarray:
+        """The origin, run forward to today."""
+        return self.mix.amounts @ past.rows(self.tau, self.among).shapes
+
     def alone(self) -> "Trial":
         """The same fit, of all states, as one in which the empty states are held empty."""
         free = self.occupied
@@ -75,10 +79,20 @@ class Estimate(NamedTuple):
         return 1 / size if size else inf
 
 
-class Search:
-    """Fits of one set of readings at any time in the past."""
+class NotSimple(Exception):
+    """The origin occupies many states."""
 
-    def __init__(self, past: Past, readings: Readings, tick: Callable[[], None]) -> None:
+
+class Search:
+    """Fits of one set of readings at any time in the past.
+
+    A search for a `simple` origin raises `NotSimple` as soon as even a broad one fails.
+    """
+
+    def __init__(
+        self, past: Past, readings: Readings, tick: Callable[[], None], simple: bool = False
+    ) -> None:
+        self._simple = simple
         self.past, self.readings, self._tick = past, readings, tick
         self._start: np.ndarray | None = np.zeros(past.n)
 
@@ -88,26 +102,27 @@ class Search:
         shapes, logs = self.past.rows(tau, among)
         design = self.readings.seen(shapes)
         mix = self.readings.fit(design, self._start if among is None else None)
+        trial = Trial(tau, mix, among, design, logs)
         if among is None:
             self._start = mix.amounts
-        return Trial(tau, mix, among, design, logs)
+            if self._simple and len(trial.occupied) > 2 * _FEW and not trial.passes(0.999):
+                raise NotSimple
+        return trial
 
     def bracket(self, level: float) -> tuple[Trial | None, Trial | None]:
         """A time that passes and at most twice that time, which fails.
 
         The first is None if not even today's spectrum passes, the second if every time does.
         """
-        # Old origins are sparse and quick to fit, so start where diffusion has crossed the states.
-        jumps = max(self.past.n**2 / 16, 1.0)
-        power = frexp(jumps / self.past.fastest)[1] - 1 if self.past.fastest else 0
-        trial, stride = self.at(ldexp(1.0, min(power, 960))), 1
+        # Old origins are sparse and quick to fit, so the search starts late.
+        trial, stride = self.at(ldexp(0.5, frexp(self.past.crossing_time)[1])), 1
         rising = trial.passes(level)
         last = trial
         while trial.passes(level) == rising:
             if (rising and self.past.settled(trial.tau)) or trial.tau == 0:
                 return (trial, None) if rising else (None, trial)
             last, tau = trial, ldexp(trial.tau, stride if rising else -stride)
-            trial = self.at(min(tau, 2.0**1000) if tau > _SHORTEST else 0.0)
+            trial = self.at(tau if tau > _SHORTEST else 0.0)
             stride = min(2 * stride, 8 if rising else 256)
         low, high = (last, trial) if rising else (trial, last)
         while high.tau > 2 * max(low.tau, _SHORTEST):

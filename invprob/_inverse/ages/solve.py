@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.action import push
-from invprob._inverse.ages.exact import DUST, exact_age
-from invprob._inverse.ages.finding import Finding, Status, finding, has_grid, least_loss
+from invprob._inverse.ages.exact import exact_age
+from invprob._inverse.ages.finding import Finding, Status, finding, least_loss
 from invprob._inverse.ages.march import march
 from invprob._inverse.ages.noisy import noisy_age
 from invprob._inverse.implicit import fit_tangent, row_by_row
 from invprob._inverse.ladder import pieces_of
+from invprob._inverse.precision import DUST, has_grid
 from invprob._inverse.problem import FIT_STATES, Problem, require_fit_size
 from invprob._model.arrays import EPS, Array, is_traced, namespace
 from invprob._model.errors import InputError
@@ -105,6 +106,8 @@ def require_valid(problem: Problem, t: Array = 0.0) -> None:
         missing.all() if noise else missing.any()
     ):
         raise InputError("The input is not valid.")
+    if np.nanmax(np.abs(problem.data)) > 1e280:
+        raise InputError("p has entries above 1e280; give it in a larger unit.")
 
 
 def _without_fit(problem: Problem, root: float) -> Finding:
@@ -146,7 +149,7 @@ def _tangent(problem: Problem, change: Problem, found: Finding) -> Finding:
         origin,
         codes,
         codes,
-        ends,
+        ends * (found.lower > 0),
         ends,
         spread,
         codes,

@@ -1,0 +1,46 @@
+"""The errors that a spectrum has although nobody stated them: dust, and the error of a grid."""
+
+import numpy as np
+
+from invprob._inverse.ladder import pieces_of
+from invprob._model.generator import Generator
+from invprob._model.noise import Gaussian, Noise
+from invprob._model.schedule import Schedule
+
+# Every entry is allowed `noise.FINEST` of itself. Dust adds this share of the mass.
+DUST = 1e-11
+
+
+def exact_noise(n: int) -> Gaussian:
+    """The noise of a computed spectrum, bound to `n` states."""
+    return Gaussian(sigma=np.zeros(n))
+
+
+def computed_dust(p: np.ndarray) -> np.ndarray:
+    """The dust in each entry of a computed spectrum; negative entries show how deep it lies."""
+    return np.full(len(p), max(DUST * np.abs(p).sum(), -3 * p.min()))
+
+
+def relative_dust(data: np.ndarray, noise: Noise) -> np.ndarray:
+    """The dust in readings whose errors shrink with them, as if they were real down to nothing."""
+    floor = DUST / 10 * np.nansum(np.abs(data))
+    direct = isinstance(noise, Gaussian) and noise.response is None and noise.cov is None
+    dusty = isinstance(noise, Gaussian) and direct and (noise.readings(data)[1] < floor).any()
+    return np.full(len(data), floor if dusty else 0.0)
+
+
+def has_grid(process: Generator | Schedule) -> bool:
+    """Whether the process stands for a continuous one."""
+    return any(G.grid_error is not None for G in pieces_of(process))
+
+
+def grid_error(
+    process: Generator | Schedule, p: np.ndarray, tau: float, noise: Noise
+) -> np.ndarray:
+    """The error in each channel from the grids on which the spectrum `p` was evolved for `tau`."""
+    spans = process.last(tau) if isinstance(process, Schedule) else [(process, tau)]
+    error = np.zeros(len(p))
+    for G, span in spans:
+        if G.grid_error is not None:
+            error += G.grid_error.of(p, float(span))
+    return error if noise.response is None else error @ np.abs(noise.response)
