@@ -92,9 +92,10 @@ def pair_blocks(visits: Visits, design: np.ndarray, scheme: Scheme) -> list[Pair
     weight = np.bincount(kind, visits.weight[after])
     order = np.argsort(case[example], kind="stable")
     rows_that_fit = VECTOR_ENTRIES_PER_BLOCK * len(order) // (scheme.n * len(case_example))
-    rows = min(_roomy(len(order)), _roomy(rows_that_fit, 128), PAIRS_PER_BLOCK)
+    rows = min(_roomy(len(order), 1024), _roomy(rows_that_fit, 128), PAIRS_PER_BLOCK)
+    fewest = scheme.n * (1 if len(design) == 1 else 4)
     parts = np.array_split(order, -(-len(order) // rows))
-    cases = max(_roomy(np.ptp(case[example[part]]) + 1, scheme.n) for part in parts)
+    cases = max(_roomy(np.ptp(case[example[part]]) + 1, fewest) for part in parts)
     blocks = []
     for part in parts:
         at = example[part]
@@ -127,8 +128,8 @@ def chain_blocks(
     first, gap = visits.first, visits.gap
     lengths = np.diff(np.flatnonzero(first), append=len(visits))
     slots, _ = pack(lengths, max(1, len(visits) // max(32, int(lengths.max()))))
-    height = _roomy(len(slots))
-    lanes = min(_roomy(slots.shape[1]), max(1, MATRIX_ENTRIES_PER_BLOCK // (height * scheme.n**2)))
+    height = _roomy(len(slots), 48)
+    lanes = max(1, MATRIX_ENTRIES_PER_BLOCK // (height * scheme.n**2))
     slots = np.pad(
         slots, [(0, height - len(slots)), (0, -slots.shape[1] % lanes)], constant_values=-1
     )

@@ -12,8 +12,13 @@ from invprob.fit._model import Quantity
 
 # The scan moves by this factor, and gives up on a direction after so many moves without a gain.
 STRIDE = np.log(4.0)
-PATIENCE = 3
-MOST_MOVES = 40
+PATIENCE = 2
+MOST_MOVES = 60
+MOST_SCANNED = 20
+# Evolving costs more with more jumps, so beyond this many the scan goes on only while it gains.
+CHEAP_JUMPS = 1e3
+
+Measure = Callable[[np.ndarray], float]
 
 
 class Unknowns(NamedTuple):
@@ -97,34 +102,44 @@ class Unknowns(NamedTuple):
         ]
 
 
-def scanned(
-    loglik: Callable[[np.ndarray], float], theta: np.ndarray, logged: np.ndarray, count: int
-) -> np.ndarray:
-    """`theta` with its first `count` entries moved by factors, together and then each alone.
+class Scan:
+    """A search over magnitudes and signs. `jumps(theta)` is the largest rate times the longest time.
 
-    Slower rates are tried first: they are cheap to evolve, and a guess that is far too fast sits
-    on a plateau at equilibrium.
+    Far too few or too many jumps put a guess on a plateau, where a gradient shows no way.
     """
-    best = loglik(theta)
-    best = best if np.isfinite(best) else -np.inf
-    each = np.eye(len(theta), dtype=bool)[:count]
-    sets = [each.any(0), *each] if 1 < count <= 20 else [each.any(0)]
-    for which in sets:
-        origin, signed = theta, which & ~logged & (theta != 0)
-        for sign in (1, -1) if signed.sum() == which.sum() == 1 else (1,):
-            for direction in (-1, 1):
-                record, idle = -np.inf, 0
-                for move in range(sign > 0, MOST_MOVES):
-                    shift = direction * move * STRIDE
-                    trial = np.where(
-                        signed, sign * origin * np.exp(shift), origin + shift * (which & logged)
-                    )
-                    value = loglik(trial)
-                    level = not np.isfinite(best) or (direction < 0 and abs(value - record) < 1e-3)
-                    idle = 0 if value > record + 1e-3 or level else idle + 1
-                    record = np.fmax(record, value)
-                    if value > best + 1e-3:
-                        theta, best = trial, value
-                    if idle >= PATIENCE:
-                        break
-    return theta
+
+    def __init__(
+        self, loglik: Measure, jumps: Measure, theta: np.ndarray, logged: np.ndarray
+    ) -> None:
+        self._loglik, self._jumps, self._logged = loglik, jumps, logged
+        self.theta, self._best = theta, np.fmax(loglik(theta), -np.inf)
+
+    def run(self, count: int) -> np.ndarray:
+        """The best point found by scaling the first `count` entries, together and then each alone."""
+        each = np.eye(len(self.theta), dtype=bool)[:count]
+        for which in [each.any(0), *each] if 1 < count <= MOST_SCANNED else [each.any(0)]:
+            origins = [self.theta]
+            if which.sum() == 1 and not self._logged[which].any():
+                origins.append(np.where(which, -self.theta, self.theta))
+            for origin in origins:
+                for stride in (-STRIDE, STRIDE):
+                    self._walk(origin, which, stride)
+        return self.theta
+
+    def _walk(self, theta: np.ndarray, which: np.ndarray, stride: float) -> None:
+        """Scale the entries until the likelihood has stopped rising."""
+        record, idle, before = -np.inf, 0, self._jumps(theta)
+        affordable = max(CHEAP_JUMPS, 10 * self._jumps(self.theta))
+        for _ in range(MOST_MOVES):
+            jumps = self._jumps(theta)
+            if not jumps <= affordable:
+                return
+            value = self._best if theta is self.theta else self._loglik(theta)
+            if value > self._best + 1e-3:
+                self.theta, self._best, affordable = theta, value, max(affordable, 10 * jumps)
+            leaving_plateau = (jumps - before) * (1 - jumps) > 0 and not value < record - 1e-3
+            idle = 0 if value > record + 1e-3 or leaving_plateau else idle + 1
+            if idle >= PATIENCE:
+                return
+            record, before = np.fmax(record, value), jumps
+            theta = np.where(self._logged, theta + stride * which, theta * np.exp(stride * which))

@@ -13,8 +13,8 @@ from invprob.fit._links import NEVER
 from invprob.fit._optimise import FLAT, GAIN, Optimum, Point, Progress, maximise
 
 MOST_PARAMETERS = 1000
-# A parameter that moved this far (a factor of 50) into a flat region was chasing a boundary.
-RUNAWAY = 4.0
+# A parameter that moved this far (a factor of 7) into a flat region was chasing a boundary.
+RUNAWAY = 2.0
 
 
 class Quantity(NamedTuple):
@@ -126,6 +126,10 @@ class Model(abc.ABC):
             )
         return self._snapped(best)
 
+    def revived(self, x: np.ndarray) -> np.ndarray:
+        """`x` with its exact zeros, which have no gradient, at 1e-5 of their starting values."""
+        return np.where(x * self.scale == NEVER, self.start / self.scale - 12.0, x)
+
     def _troubled(self, found: Optimum) -> bool:
         """Whether the search failed, or sent some parameter off to infinity."""
         if not found.converged:
@@ -139,8 +143,8 @@ class Model(abc.ABC):
         vanished = np.zeros(len(point.x), dtype=bool)
         for quantity in self.quantities:
             if quantity.parameter is not None and quantity.link != "identity":
-                vanished[quantity.parameter] = quantity.kind != "hazard ratio"
-        vanished &= silent & (point.x - self.start / self.scale < -RUNAWAY)
+                vanished[quantity.parameter] = not quantity.kind.endswith("ratio")
+        vanished &= (self.scale == 1) & silent & (point.x - self.start / self.scale < -RUNAWAY)
         if not vanished.any():
             return found
         zeroed = self.point(np.where(vanished, NEVER / self.scale, point.x), True)

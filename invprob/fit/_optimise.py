@@ -46,12 +46,17 @@ class Optimum(NamedTuple):
     converged: bool
 
 
+def flatness(information: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    """For each axis, the curvature that cannot be told from none, cancellation included."""
+    return FLAT + 1e-9 * (abs(information) @ abs(axes) * abs(axes)).sum(0)
+
+
 class _Bowl:
     """The likelihood near a point, as a quadratic along the axes of a curvature."""
 
     def __init__(self, point: Point, curvature: np.ndarray) -> None:
         self.values, self.axes = np.linalg.eigh(curvature)
-        self.slopes = point.gradient @ self.axes
+        self.slopes, self.flat = point.gradient @ self.axes, flatness(curvature, self.axes)
         # Taking sizes turns a step toward a saddle into one away from it.
         self.sizes = np.maximum(abs(self.values), max(GAIN, 1e-15 * abs(self.values).max()))
         self.noise = 1e-14 * abs(point.value)
@@ -61,7 +66,7 @@ class _Bowl:
     @property
     def unclear(self) -> bool:
         """Whether an axis may be a bent ridge, whose false curvature is as large as the gradient."""
-        return bool(((self.sizes > FLAT) & (self.sizes < 30 * abs(self.slopes).max())).any())
+        return bool(((self.sizes > self.flat) & (self.sizes < 30 * abs(self.slopes).max())).any())
 
     def step(self, radius: float) -> tuple[np.ndarray, float]:
         """The Newton step, damped until no parameter moves by more than `radius`, and its gain."""
@@ -74,7 +79,7 @@ class _Bowl:
 
     def finished(self, point: Point) -> Point:
         """The point after a last Newton step, which is too small to need checking."""
-        moves = np.where(self.values > 1e3 * FLAT, self.slopes / self.sizes, 0.0)
+        moves = np.where(self.values > 1e3 * self.flat, self.slopes / self.sizes, 0.0)
         gain = moves @ self.slopes / 2
         return point._replace(x=point.x + self.axes @ moves, value=point.value + gain)
 
@@ -105,7 +110,7 @@ def maximise(evaluate: Evaluate, x: np.ndarray, progress: Progress | None = None
         if bowl.settled and not (bowl.unclear and polishes):
             better = _off_saddle(evaluate, here, bowl)
             if better is None:
-                curved_up = bowl.values[0] < -max(FLAT, 1e-12 * bowl.values[-1])
+                curved_up = (bowl.values < -bowl.flat).any()
                 return Optimum(bowl.finished(here), not curved_up)
             here, curvature, radius = better, _exact(better), 1.0
             continue

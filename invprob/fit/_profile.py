@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from invprob.fit._model import RUNAWAY, Model
+from invprob.fit._model import Model
 from invprob.fit._optimise import LONGEST_STEP, Point, maximise
 from invprob.fit._uncertainty import Spread, differentiated
 
@@ -16,11 +16,7 @@ def limits(model: Model, best: Point, table: Spread, k: int, z: float) -> tuple[
     The limits are on the scale of the quantity's link; infinite where it never falls so far, and
     NaN where a search failed.
     """
-    # A parameter at exactly zero has no gradient, so it restarts from nearly zero.
-    x = np.maximum(
-        best.x,
-        np.where(best.x < -900 / model.scale, model.start / model.scale - 3 * RUNAWAY, -np.inf),
-    )
+    x = model.revived(best.x)
     lower, upper = (
         side * np.inf
         if table.runaway[k] == side

@@ -16,11 +16,11 @@ from invprob._model.labels import label
 from invprob._model.noise import Noise, as_noise
 from invprob._model.schedule import as_process
 from invprob._model.spectra import as_spectrum, as_time
-from invprob.fit._curvature import value_and_curvature
-from invprob.fit._guesses import Unknowns, scanned
+from invprob.fit._guesses import Scan, Unknowns
 from invprob.fit._model import Model, Quantity
 from invprob.fit._optimise import Progress
 from invprob.fit._result import Fit
+from invprob.fit._uncertainty import differentiated
 
 MOST_UNKNOWN_AMOUNTS = 300
 
@@ -48,6 +48,18 @@ class Experiment(eqx.Module):
             initial = exp(rest) if len(rest) else np.ones(G.n)
         initial = as_spectrum(initial, G.states, G.n, "initial", missing=0.0)[0]
         return params, G, initial, as_time(times, "times").reshape(-1)
+
+    def jumps(self, theta: np.ndarray) -> float:
+        """The largest rate times the longest time; NaN where the parameters are not valid."""
+        try:
+            with np.errstate(all="ignore"):
+                _, G, _, times = self.parts(theta)
+                pieces = getattr(G, "generators", (G,))
+                return max(float(np.max(piece.exit_rates)) for piece in pieces) * float(
+                    np.max(times)
+                )
+        except InvprobError:
+            return np.nan
 
     def spectra(self, theta: Array) -> Array:
         """The spectrum at each time."""
@@ -121,7 +133,7 @@ class SnapshotModel(Model):
         unknowns, values = Unknowns.of(guess)
         trial = Experiment(generator, unknowns, initial, 1.0 if times is None else times)
         _, G, first, moments = trial.parts(values)
-        unknowns = unknowns.with_positive(values, positive, lambda x: _valid(trial, x))
+        unknowns = unknowns.with_positive(values, positive, lambda x: trial.jumps(x) >= 0)
         noise, data, self.channels = as_noise(noise).bind(data, G.states, G.n, "data")
         data = data.reshape(-1, data.shape[-1]) if data.ndim < 2 else data
         counts = {len(moments), len(first) if first.ndim > 1 else 1} - {1, len(data)}
@@ -155,8 +167,10 @@ class SnapshotModel(Model):
         self.fingerprint = (np.isfinite(data).sum(), np.nansum(data))
         logged = np.array([q.link == "log" for q in quantities], dtype=bool)
         self._guess = start
-        self.start = scanned(lambda x: self.derivatives(x, False)[0], start, logged, scannable)
-        self.scale = self._scale(logged)
+        scan = Scan(lambda x: self.derivatives(x, False)[0], self.experiment.jumps, start, logged)
+        self.start = scan.run(scannable)
+        self.scale = np.where(logged | (self.start == 0), 1.0, abs(self.start))
+        self.scale = self._widened_scale(logged)
 
     def fit(self, *, level: float = 0.95, progress: Progress | None = None) -> SnapshotFit:
         """The maximum-likelihood fit; `progress(step, loglik)` is called at each step."""
@@ -167,8 +181,17 @@ class SnapshotModel(Model):
         return _compiled_loglik(self.vector(theta), self.experiment, self.measured)
 
     def derivatives(self, theta: np.ndarray, second: bool) -> tuple[float, np.ndarray, Any]:
-        parts = _derivatives(theta, np.asarray(second), self.experiment, self.measured)
-        return float(parts[0]), np.asarray(parts[1]), np.asarray(parts[2])
+        def gradient(thetas: np.ndarray) -> np.ndarray:
+            return np.array([_slope(one, self.experiment, self.measured)[1] for one in thetas])
+
+        value, slope = _slope(theta, self.experiment, self.measured)
+        # Differences of the exact gradient keep ten digits, at a third of the compilation.
+        hessian = (
+            differentiated(gradient, theta / self.scale, self.scale)[1] / self.scale
+            if second
+            else None
+        )
+        return float(value), np.asarray(slope), hessian
 
     def reported(self, theta: np.ndarray) -> np.ndarray:
         return theta
@@ -195,15 +218,14 @@ class SnapshotModel(Model):
         own = np.where(np.isnan(seen), even, seen) if noise.response is None else np.full(n, even)
         return 0.9 * own + 0.1 * even
 
-    def _scale(self, logged: np.ndarray) -> np.ndarray:
-        """1 for a logarithm; else the size of the start, kept within reach of the data's precision."""
+    def _widened_scale(self, logged: np.ndarray) -> np.ndarray:
+        """A signed parameter that starts near zero takes its scale from the data's precision."""
+        if logged.all():
+            return self.scale
         with np.errstate(divide="ignore", invalid="ignore"):
-            precision = abs(np.diag(self.derivatives(self.start, True)[2])) ** -0.5
-        size = np.where(self.start == 0, 1.0, abs(self.start))
-        known = (precision > 0) & (precision < 1e6 * size)
-        return np.where(
-            logged, 1.0, np.where(known, np.maximum(abs(self.start), 10 * precision), size)
-        )
+            error = abs(np.diag(self.derivatives(self.start, True)[2])) ** -0.5
+        known = ~logged & (error > 0) & (error < 1e6 * self.scale)
+        return np.where(known, np.maximum(abs(self.start), 10 * error), self.scale)
 
 
 def snapshots(
@@ -241,25 +263,12 @@ def snapshots(
     return model.fit(level=level, progress=progress)
 
 
-def _valid(experiment: Experiment, values: np.ndarray) -> bool:
-    try:
-        with np.errstate(all="ignore"):
-            experiment.parts(values)
-    except InvprobError:
-        return False
-    return True
-
-
 def _loglik(theta: Array, experiment: Experiment, measured: Measured) -> Array:
     return measured.noise.loglik(experiment.spectra(theta), measured.data).sum()
 
 
 _compiled_loglik = eqx.filter_jit(_loglik)
-
-
-@eqx.filter_jit
-def _derivatives(theta: Array, second: Array, experiment: Experiment, measured: Measured) -> Any:
-    return value_and_curvature(lambda x: _loglik(x, experiment, measured), theta, second)
+_slope = eqx.filter_jit(jax.value_and_grad(_loglik))
 
 
 @eqx.filter_jit

@@ -10,7 +10,7 @@ import numpy as np
 from invprob._model.errors import InputError
 from invprob.fit._links import NEVER, unlinked
 from invprob.fit._model import RUNAWAY, Model
-from invprob.fit._optimise import FLAT, Point
+from invprob.fit._optimise import FLAT, Point, flatness
 
 # theta (..., parameters) -> values (..., k) on the scale of their link.
 Function = Callable[[np.ndarray], np.ndarray]
@@ -43,13 +43,13 @@ class Uncertainty:
     def __init__(self, model: Model, point: Point) -> None:
         self.x, self.scale, self.start = point.x, model.scale, model.start
         values, axes = np.linalg.eigh(np.asarray(point.information))
-        informed = values > max(FLAT, 1e-13 * values.max(initial=0.0))
+        informed = values > flatness(np.asarray(point.information), axes)
         self._model, self._top, self._unit = model, point.value, model.unit
-        self._edges: dict[float, np.ndarray] = {}
+        self._edges: dict[float, list[np.ndarray]] = {}
         self._root = axes[:, informed] / np.sqrt(values[informed] * model.unit)
         self._flat = axes[:, ~informed]
         # A parameter that was set to zero has no further to go than any other runaway.
-        travel = np.clip(self.x - model.start / model.scale, -10 * RUNAWAY, 10 * RUNAWAY)
+        travel = np.clip(self.x - model.start / model.scale, -40.0, 40.0)
         self._travel = travel @ self._flat
 
     def of(self, function: Function, rough: Function | None = None) -> Spread:
@@ -78,31 +78,29 @@ class Uncertainty:
         spread = self.of(function, rough)
         columns = spread.natural(link, level)
         if level not in self._edges:
-            self._edges[level] = self._retreats(normal_quantile(level) ** 2 / (2 * self._unit))
+            fall = normal_quantile(level) ** 2 / (2 * self._unit)
+            runaway = self.of(lambda theta: theta).runaway
+            self._edges[level] = [
+                self._retreat(k, -runaway[k], fall) for k in np.flatnonzero(runaway)
+            ]
         for theta in self._edges[level]:
             value = unlinked(function(theta), link)[0]
             columns["lower"] = np.minimum(columns["lower"], value)
             columns["upper"] = np.maximum(columns["upper"], value)
         return columns
 
-    def _retreats(self, fall: float) -> np.ndarray:
-        """For each parameter on a boundary, `theta` with it moved back until the fit is `fall` worse."""
-        found, home = [], self.start / self.scale
-        runaway = self.of(lambda theta: theta).runaway
-        for k in np.flatnonzero(runaway):
-            x, step, bracketed = self.x.copy(), -runaway[k], False
-            x[k] = np.clip(x[k], home[k] - 2 * RUNAWAY, np.inf) if x[k] < NEVER / 2 else x[k]
-            for _ in range(60):
-                trial = np.where(np.arange(len(x)) == k, x + step, x)
-                within = self._top - self._model.point(trial, False).value < fall
-                x, bracketed = trial if within else x, bracketed or not within
-                if (
-                    abs(step := step / (1 + bracketed)) < 0.01
-                    or -runaway[k] * (x[k] - home[k]) > RUNAWAY
-                ):
-                    break
-            found.append(x * self.scale)
-        return np.array(found)
+    def _retreat(self, k: int, direction: float, fall: float) -> np.ndarray:
+        """`theta` with entry k moved back from its boundary until the likelihood falls by `fall`."""
+        x, step, bracketed = self._model.revived(self.x), 2.0 * direction, False
+        far = self.start[k] / self.scale[k] + 4.0 * direction
+        while abs(step) > 0.01 and (far - x[k]) * direction > 0:
+            trial = np.where(np.arange(len(x)) == k, x + step, x)
+            if self._top - self._model.point(trial, False).value < fall:
+                x = trial
+            else:
+                bracketed = True
+            step = step / 2 if bracketed else step
+        return np.where(np.arange(len(x)) == k, x, self.x) * self.scale
 
     @property
     def covariance(self) -> np.ndarray:
