@@ -1,9 +1,7 @@
-"""Tables, errors and progress bars in the terminal. No text is read as markup or as a control."""
+"""Tables and errors in the terminal. No text is read as markup or as a control."""
 
-import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
@@ -62,17 +60,3 @@ def _cell(value: Any) -> str:
     if value is None or value != value:
         return "-"
     return f"{value + 0.0:.6g}" if isinstance(value, float) else visible(str(value))
-
-
-@contextlib.contextmanager
-def progress(description: str) -> Iterator[Callable[..., None]]:
-    """Show a bar while the block runs, if a person is watching; yields `update(done, total)`."""
-    if not sys.stderr.isatty():
-        yield lambda done, total=None: None
-        return
-    from rich.progress import BarColumn, Progress, TimeElapsedColumn
-
-    columns = description, BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total=None: bar.update(task, completed=done, total=total)
