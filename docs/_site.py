@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from mkdocs.structure.files import File
@@ -41,9 +42,11 @@ def _relinked(markdown: str) -> str:
 
 def _reference() -> Iterator[str]:
     yield "# API reference\n\n## invprob"
-    for name, home in invprob._HOMES.items():
-        yield f"::: invprob.{home}.{name}"
-    for field in invprob._FIELDS:
+    public = {name: getattr(invprob, name) for name in invprob.__all__}
+    fields = [name for name, value in public.items() if isinstance(value, ModuleType)]
+    for name in sorted(public.keys() - fields, key=lambda name: (name[0].isupper(), name)):
+        yield f"::: {public[name].__module__}.{name}"
+    for field in fields:
         yield f"## invprob.{field}"
         for name in getattr(invprob, field).__all__:
             yield f"::: invprob.{field}.{name}"

@@ -42,7 +42,9 @@ def imports(path):
 def part_of(name):
     """The subpackage behind a dotted name."""
     attribute = name.split(".")[1]
-    return invprob._HOMES.get(attribute, attribute).split(".")[0]
+    if attribute in HEIGHT:
+        return attribute
+    return getattr(invprob, attribute).__module__.split(".")[1]
 
 
 def test_imports_point_down():
@@ -64,7 +66,9 @@ def test_only_public_names_of_jax_and_equinox_are_imported():
     assert found == []
 
 
-@pytest.mark.parametrize("field", invprob._FIELDS)
+@pytest.mark.parametrize(
+    "field", ["chains", "decay", "fit", "kernels", "mixtures", "plots", "ranges"]
+)
 def test_each_field_lists_its_public_names(field):
     module = getattr(invprob, field)
     assert module.__all__ and all(hasattr(module, name) for name in module.__all__)
