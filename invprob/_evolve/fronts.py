@@ -29,10 +29,10 @@ class _Step(NamedTuple):
 class SparseFactors:
     """The elimination of M = diag(R 1 + leak) - R for a CSR array R without a diagonal.
 
-    With `rough`, an iteration may add a small leak and skip its proof of accuracy.
+    `aim` is that of `System`.
     """
 
-    def __init__(self, rates: Any, leak: np.ndarray, rough: bool = False) -> None:
+    def __init__(self, rates: Any, leak: np.ndarray, aim: str) -> None:
         self.n = len(leak)
         self.steps: list[_Step] = []
         self.core: DenseFactors | Iteration | None = None
@@ -44,8 +44,8 @@ class SparseFactors:
         graph = (rates + rates.T).tocsr()
         levels = dissect(graph, min(budget, n**2 / 2)) if n > _DENSE else None
         if levels is None and n**2 > budget:
-            self.core = Iteration(rates, leak, rough)
-            if self.core.is_reliable:
+            self.core = Iteration(rates, leak, aim)
+            if self.core.is_reliable or aim == "eliminated":
                 return
             budget = MOST_FILL
             levels = dissect(graph, min(budget, n**2 / 2))

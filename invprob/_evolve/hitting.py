@@ -19,6 +19,7 @@ class Visit(NamedTuple):
     mean: Array  # from each state, the time that it takes; infinite unless it is certain
     payoff: Array  # from each state, the expected payoffs where it stops: (*batch, n, k)
     ends: Array  # for each start, the amount that stops in each state: (*batch, n, m)
+    times: Array  # for each start, the time spent before that in each state that can end
     lost: Array  # for each start, the amount that is lost: (*batch, m)
 
 
@@ -71,7 +72,7 @@ def _first_visit(G: Generator, stop: Array, payoffs: Array, starts: Array) -> tu
     chance = solved[..., 1] + stop
     chance = _exactly(chance, xp.where(certain, 1.0, xp.minimum(chance, 1.0)))
 
-    ends, lost = starts, starts.sum(-2)
+    ends, times, lost = starts, starts, starts.sum(-2)
     if starts.shape[-1]:
         times = system.left(starts)
         ends = (starts + _by_columns(rates.left, times)) * stop[..., None]
@@ -79,8 +80,8 @@ def _first_visit(G: Generator, stop: Array, payoffs: Array, starts: Array) -> tu
     ok = xp.isfinite(solved).all((-2, -1)) & xp.isfinite(G.exit_rates).all(-1)
     valid = xp.where(ok, 1.0, np.nan)[..., None]
     mean = xp.where(certain | ~ok[..., None], solved[..., 0] * valid, np.inf)
-    payoff = (solved[..., 2:] + paid) * valid[..., None]
-    visit = Visit(chance * valid, mean, payoff, ends * valid[..., None], lost * valid)
+    payoff, ends, times = (a * valid[..., None] for a in (solved[..., 2:] + paid, ends, times))
+    visit = Visit(chance * valid, mean, payoff, ends, times, lost * valid)
     return visit, ok & xp.isfinite(lost).all(-1)
 
 

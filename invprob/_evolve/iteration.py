@@ -22,13 +22,14 @@ _PRODUCTS, _ATTEMPTS = 4000, 6
 class Iteration:
     """Solves with M = diag(R 1 + leak) - R. What cannot be proven accurate is NaN."""
 
-    def __init__(self, rates: Any, leak: np.ndarray, rough: bool) -> None:
-        self.rough = rough
+    def __init__(self, rates: Any, leak: np.ndarray, aim: str) -> None:
+        # A rough solution adds a small leak, so that it converges without one.
+        self.rough = rough = aim == "rough"
         self.exits = (rates.sum(1) + leak) * (1 + 1e-6 * rough)
         jumps = sparse.diags_array(1 / self.exits) @ rates
         self.matrix = (sparse.eye_array(len(leak)) - jumps).tocsr()
         self.is_reliable = rough
-        if not rough and self.exits.all():
+        if aim == "proven" and self.exits.all():
             jump_counts, residual = _refined(self.matrix, np.ones(len(leak)), enough=1e-3)
             self.jump_counts = 2 * jump_counts
             self.is_reliable = residual.max() < 0.5 and 8 * EPS * jump_counts.max() < TOLERANCE

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +25,7 @@ class Table(eqx.Module):
     """Cumulative weights of the moves from each state, the rows of a batch end to end."""
 
     cumulative: Array
+    index: Array  # the end of each block; wide rows are searched here first, within the cache
     starts: Array | None  # where each row of one matrix begins; None if rows are dense
     targets: Array | None
     n: int = eqx.field(static=True)
@@ -32,8 +34,6 @@ class Table(eqx.Module):
 
     def drawer(self, single: bool) -> Callable[[Array, Array, Array], Array]:
         """A function from the item of the batch, a state and a uniform to the next state."""
-        # Wide rows are searched first in an index of their blocks, which stays in the cache.
-        index = jnp.pad(self.cumulative[_WINDOW - 1 :: _WINDOW], (0, _WINDOW))
 
         def draw(item: Array, state: Array, uniform: Array) -> Array:
             base, span = item * self.stored, self.longest
@@ -44,7 +44,7 @@ class Table(eqx.Module):
                 low, high = (base + _take(self.starts, state + i) - i for i in (0, 1))
             if span > 4 * _WINDOW:
                 blocks = low >> _SHIFT, high >> _SHIFT, span // _WINDOW + 2
-                at = _search(index, *blocks, uniform, single) << _SHIFT
+                at = _search(self.index, *blocks, uniform, single) << _SHIFT
                 low, high, span = jnp.maximum(low, at), jnp.minimum(high, at + _WINDOW - 1), _WINDOW
             at = _search(self.cumulative, low, high, span, uniform, single)
             return at - first if self.targets is None else _take(self.targets, at - base)
@@ -57,7 +57,7 @@ def _search(values: Array, low: Array, high: Array, span: int, u: Array, single:
 
     One path waits for each round of loads, so it takes few wide rounds; many paths take few loads.
     """
-    window, most = (min(span, _WINDOW), 10) if single else (1, 4)
+    window, most = (min(span, _WINDOW), 10) if single else (1, 2)
     rounds = math.ceil(math.log(span / window, most) - 1e-9)
     radix = math.ceil((span / window) ** (1 / max(rounds, 1)))
     for stride in (window * radix**k for k in reversed(range(rounds))):
@@ -80,7 +80,7 @@ def table_of(rates: Storage, stay: Array) -> Table:
     """The table for moves in proportion to `rates`, with the weight `stay` on the diagonal."""
     xp, n = namespace(rates.values, stay), rates.n
     if isinstance(rates, Dense):
-        return Table(_dense_shares(rates.values, stay), None, None, n, n, n * n)
+        return Table(*_indexed(_dense_shares(rates.values, stay)), None, None, n, n, n * n)
     sources, targets, values = rates.edges()
     sources, targets = (np.concatenate([ends, np.arange(n)]) for ends in (sources, targets))
     order, lengths = np.argsort(sources, kind="stable"), np.bincount(sources)
@@ -92,7 +92,12 @@ def table_of(rates: Storage, stay: Array) -> Table:
         sums = sums + xp.where(rank >= shift, xp.roll(sums, shift, -1), 0.0)
     cumulative = xp.pad((sums / sums[..., starts[1:][sources] - 1]).ravel(), (0, _WINDOW))
     ends = starts.astype(np.int32), targets[order].astype(np.int32)
-    return Table(cumulative, *ends, n, int(lengths.max()), len(order))
+    return Table(*_indexed(cumulative), *ends, n, int(lengths.max()), len(order))
+
+
+def _indexed(cumulative: Array) -> tuple[Array, Array]:
+    ends = cumulative[_WINDOW - 1 :: _WINDOW]
+    return cumulative, namespace(ends).concatenate([ends, np.zeros(_WINDOW)])
 
 
 def _dense_shares(rates: Array, stay: Array) -> Array:
@@ -111,30 +116,49 @@ def _dense_shares(rates: Array, stay: Array) -> Array:
     return flat
 
 
-def walk(table: Table, items: Array, start: Array, uniforms: Array) -> Array:
-    """The states after each step. Steps come first, then lanes; `items` may lack the steps."""
-    single = start.shape == (1,)
-    draw, kind = table.drawer(single), np.int32 if table.cumulative.size < 2**30 else np.int64
-    items, start = items.astype(kind), start.astype(kind)
-    if single:
-        items, start, uniforms = items[..., 0], start[0], uniforms[:, 0]
-    varying = items.ndim == uniforms.ndim
+def uniforms(stream: Array, places: Array) -> Array:
+    """The numbers in [0, 1) at these places of a stream, by the SplitMix64 generator.
 
-    def step(state: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        state = draw(inputs[0] if varying else items, state, inputs[1]).astype(kind)
-        return state, state
-
-    states = jax.lax.scan(step, start, (items if varying else None, uniforms))[1]
-    return states[:, None] if single else states
+    Unlike `jax.random`, it fuses into the loop that uses it, which halves the time of a walk.
+    """
+    z = stream + (places.astype(jnp.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+    return ((z ^ (z >> 31)) >> 11).astype(jnp.int64) * 2.0**-53
 
 
-def first_states(key: Array, law: Array, lanes: tuple[int, ...]) -> Array:
+def streams(key: Array, count: int) -> Array:
+    """Independent streams for `uniforms`."""
+    return jax.random.bits(key, (count,), jnp.uint64)
+
+
+def walk(table: Table, items: Array, start: Array, stream: Array, steps: int) -> Array:
+    """`start` and the states after each step; time first, then lanes.
+
+    `items` gives each lane's matrix in the table, or with an axis more, that for each step.
+    """
+    lanes, varying = len(start), items.ndim == 2
+    kind = np.int32 if table.cumulative.size < 2**30 else np.int64
+    draw = table.drawer(True) if lanes == 1 else jax.vmap(table.drawer(False))
+    shape = () if lanes == 1 else (lanes,)
+    items, lane = items.astype(kind), jnp.arange(lanes).reshape(shape)
+
+    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        k, state = carry
+        # One step more is drawn than is kept, which spares joining the start on.
+        item = items[jnp.minimum(k, len(items) - 1)] if varying else items
+        after = draw(item.reshape(shape), state, uniforms(stream, k * lanes + lane))
+        return (k + 1, after.astype(kind)), state.astype(int)
+
+    first = jnp.zeros((), int), start.astype(kind).reshape(shape)
+    return jax.lax.scan(step, first, length=steps + 1)[1].reshape(steps + 1, lanes)
+
+
+def first_states(stream: Array, law: Array, lanes: tuple[int, ...]) -> Array:
     """A draw from `law` (states last) for each lane, flattened."""
-    sums = law.cumsum(-1)
-    search = jnp.vectorize(
-        lambda a, v: jnp.searchsorted(a, v, side="right"), signature="(n),()->()"
-    )
-    found = search(sums / sums[..., -1:], jax.random.uniform(key, lanes))
+    sums, places = law.cumsum(-1), jnp.arange(math.prod(lanes)).reshape(lanes)
+    search = jnp.vectorize(partial(jnp.searchsorted, side="right"), signature="(n),()->()")
+    found = search(sums / sums[..., -1:], uniforms(stream, places))
     return jnp.minimum(found, law.shape[-1] - 1).astype(int).ravel()
 
 

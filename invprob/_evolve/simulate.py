@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._evolve.sampling import Table, as_count, first_states, lanes_of, table_of, walk
+from invprob._evolve.sampling import (
+    Table,
+    as_count,
+    first_states,
+    lanes_of,
+    streams,
+    table_of,
+    uniforms,
+    walk,
+)
 from invprob._evolve.starts import as_law
 from invprob._model.arrays import Array, as_key, batch_shape, checked, is_traced, namespace
 from invprob._model.errors import InputError, LimitError
@@ -157,7 +166,7 @@ def _last(piece: Any) -> Any:
 
 @partial(jax.jit, static_argnums=2)
 def _begin(key: Array, law: Array, lanes: tuple[int, ...]) -> Any:
-    first = first_states(jax.random.split(key)[0], law, lanes)[None]
+    first = first_states(streams(key, 1)[0], law, lanes)[None]
     return jnp.zeros(first.shape), first.astype(jnp.int32)
 
 
@@ -165,10 +174,13 @@ def _begin(key: Array, law: Array, lanes: tuple[int, ...]) -> Any:
 def _advance(table: Table, exits: Array, items: Array, key: Array, piece: Array, last: Any) -> Any:
     """The times and codes of the next jumps on every path."""
     now, state = last[0][0], last[1][0].astype(int)
-    key = jax.random.fold_in(jax.random.split(key)[1], piece)
-    choices, waits = jax.random.uniform(key, (2, _piece_length(len(items)), len(items)))
-    after = walk(jax.lax.stop_gradient(table), items, jnp.maximum(state, 0), choices)
-    before = jnp.concatenate([state[None], after[:-1]])
+    (choosing, waiting), length = (
+        streams(jax.random.fold_in(key, piece), 3)[1:],
+        _piece_length(len(items)),
+    )
+    path = walk(jax.lax.stop_gradient(table), items, jnp.maximum(state, 0), choosing, length)
+    before, after = path[:-1], path[1:]
+    waits = uniforms(waiting, jnp.arange(after.size).reshape(after.shape))
     rates = exits[items * table.n + before]
 
     def step(carry: tuple[Array, Array], inputs: tuple[Array, Array]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from invprob._evolve.balance import balanced_laws
 from invprob._evolve.structure import Classes, classes, known
-from invprob._evolve.systems import UNSOLVED, System, host_or_compiled
+from invprob._evolve.systems import UNSOLVED, Aim, System, host_or_compiled
 from invprob._model.arrays import Array, concrete, is_traced, namespace
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.generator import Generator, as_generator, assemble
@@ -75,12 +75,13 @@ def law_per_class(G: Generator) -> Array:
 def class_laws(G: Generator, found: Classes) -> Array:
     """The laws of all the closed classes of one generator, side by side in one vector."""
     plain, recurrent = known(G, "The number of stationary laws"), found.closed[found.of]
-    # The derivative of a sparse solve is only accurate from a likely root.
-    for score in (_occupation,) if is_traced(G) else (_inflow_ratio, _occupation):
+    # A guessed root is enough for elimination; an iteration or a derivative needs a likely one.
+    attempts = (_inflow_ratio, "eliminated"), (_occupation, "proven")
+    for score, aim in attempts[is_traced(G) :]:
         order = np.lexsort((-score(plain), found.of))
         roots = np.zeros(G.n, dtype=bool)
         roots[order[np.searchsorted(found.of[order], np.flatnonzero(found.closed))]] = True
-        times = _solved_excursions(G, roots, recurrent & ~roots)
+        times = _solved_excursions(G, roots, recurrent & ~roots, aim)
         if np.isfinite(concrete(times)).all():
             return times / (class_sums(times, found)[found.of] + ~recurrent)
     laws, broken = balanced_laws(plain.rates, found)
@@ -140,12 +141,12 @@ def _law(G: Generator, score: Array) -> Array:
     return times / times.sum(-1, keepdims=True)
 
 
-def _excursions(G: Generator, roots: Array, free: Array) -> Array:
+def _excursions(G: Generator, roots: Array, free: Array, aim: Aim = "proven") -> Array:
     """Time in each state for a unit of time in its root; NaN unless all lead back, with no loss."""
     xp, unit = namespace(G.rates.values, G.loss, roots), _unit(G)
     # A law that loses nothing does not change with the loss.
     loss = jax.lax.stop_gradient(G.loss) if is_traced(G.loss) else G.loss
-    system = System(G.rates, loss, free, unit)
+    system = System(G.rates, loss, free, unit, aim)
     times = system.left((G.rates.left(1.0 * roots) / unit)[..., None])[..., 0] + roots
     returns = system.right(xp.ones((G.n, 1)))[..., 0]
     ok = (returns < _LONGEST) & (times < _LONGEST) & (times * loss == 0)
@@ -171,5 +172,5 @@ def _inflow_ratio(G: Generator) -> Array:
 def _occupation(G: Generator) -> Array:
     """The time spent in each state from a uniform start; its largest is the best root."""
     unit, everywhere = _unit(G), np.ones(G.n, dtype=bool)
-    system = System(G.rates, G.loss + _SLOW_LOSS * unit, everywhere, unit, True)
+    system = System(G.rates, G.loss + _SLOW_LOSS * unit, everywhere, unit, "rough")
     return system.left(np.ones((G.n, 1)))[..., 0]

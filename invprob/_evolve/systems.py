@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax
@@ -17,6 +17,9 @@ from invprob._model.storage import Dense, Storage
 _DENSE = 128
 # The derivative of a sparse solve loses digits along a transition that is taken very many times.
 _MOST_PASSAGES = 1e9
+
+# An iteration proves its accuracy, or stops at a few digits, or is not tried, which gives NaN.
+Aim: TypeAlias = Literal["proven", "rough", "eliminated"]
 
 UNSOLVED = (
     "Either some state takes over 1e280 jumps to leave, which float64 cannot hold, or the chain "
@@ -47,11 +50,11 @@ class System:
     """M = -Q / unit among the `free` states, eliminated once. Solutions are zero elsewhere.
 
     Every free state must reach a loss or a fixed state, or the solutions are not finite. A right
-    side has shape (*batch, n, k). With `rough`, a few digits are enough.
+    side has shape (*batch, n, k). `aim` matters only where elimination would fill too much.
     """
 
     def __init__(
-        self, rates: Storage, loss: Array, free: Array, unit: Array = 1.0, rough: bool = False
+        self, rates: Storage, loss: Array, free: Array, unit: Array = 1.0, aim: Aim = "proven"
     ) -> None:
         xp = namespace(rates.values, loss, free)
         self.free, share = free, free / unit
@@ -65,7 +68,7 @@ class System:
             sources, targets, values = rates.edges()
             values = values * share[..., sources] * free[..., targets]
             kind = _TracedSparse if is_traced(values, leak) else _KnownSparse
-            self.factors = kind(sources, targets, values, leak, rough)
+            self.factors = kind(sources, targets, values, leak, aim)
 
     def right(self, b: Array) -> Array:
         """x with M x = b."""
@@ -77,7 +80,7 @@ class System:
 
 
 class _KnownSparse:
-    def __init__(self, sources: Any, targets: Any, values: Any, leak: Any, rough: bool) -> None:
+    def __init__(self, sources: Any, targets: Any, values: Any, leak: Any, aim: Aim) -> None:
         from scipy import sparse
 
         from invprob._evolve.fronts import SparseFactors
@@ -90,7 +93,7 @@ class _KnownSparse:
             if np.isfinite(values[at]).all() and np.isfinite(leak[at]).all():
                 matrix = sparse.csr_array((values[at], ends), shape=(n, n))
                 matrix.eliminate_zeros()
-                self.factors[at] = SparseFactors(matrix, leak[at], rough)
+                self.factors[at] = SparseFactors(matrix, leak[at], aim)
 
     def solve(self, b: np.ndarray, left: bool) -> np.ndarray:
         b = np.broadcast_to(b, np.broadcast_shapes(b.shape, (*self.batch, 1, 1)))
@@ -108,15 +111,15 @@ class _KnownSparse:
 class _TracedSparse:
     """The same solver behind a callback, differentiated implicitly."""
 
-    def __init__(self, sources: Any, targets: Any, values: Any, leak: Any, rough: bool) -> None:
-        self.sources, self.targets, self.rough = sources, targets, rough
+    def __init__(self, sources: Any, targets: Any, values: Any, leak: Any, aim: Aim) -> None:
+        self.sources, self.targets, self.aim = sources, targets, aim
         self.values, self.leak = values, leak
 
     def _on_host(self, values: Array, leak: Array, b: Array, left: bool) -> Array:
         def solve(*arrays: Any) -> np.ndarray:
             values, leak, b = map(np.asarray, arrays)
             with np.errstate(all="ignore"):
-                factors = _KnownSparse(self.sources, self.targets, values, leak, self.rough)
+                factors = _KnownSparse(self.sources, self.targets, values, leak, self.aim)
                 return factors.solve(b, left)
 
         # Equal ranks keep the axes that vmap adds in line.

@@ -84,12 +84,13 @@ def _age(past: Past) -> tuple[Any, Any, Any, np.ndarray, bool]:
         return lambda steps: past.fit(steps).misfit <= level
 
     if (settled := _distance_from_cycles(past)) <= 1:
-        exact = settled <= _ROUNDING
-        lower = math.inf if exact else 0 if past.is_large else _last(within(_ROUNDING))
+        lower = math.inf
+        if settled > _ROUNDING:
+            lower = 0 if past.is_large else _last(within(_ROUNDING), 2**62)
         return math.inf, lower, math.inf, np.full(past.chain.n, np.nan), False
     if past.is_large:
         return _large_age(past)
-    steps = upper = _last(within(1.0))
+    steps = upper = _last(within(1.0), past.too_many_steps())
     lower = _last(within(_ROUNDING), upper)
     if lower < upper and past.fit(upper).misfit > 0.1 * past.fit(upper + 1).misfit:
         # The misfit rises slowly past the age, so the precision allows too many steps. The level
@@ -126,21 +127,19 @@ def _distance_from_cycles(past: Past) -> float:
     return float(np.sqrt(np.mean(((nearest - past.p) / (RELATIVE * past.p + FLOOR)) ** 2)))
 
 
-def _last(holds: Callable[[int], Any], most: int | None = None) -> int:
-    """The largest k, up to `most`, for which `holds`; it holds at 0, and fails from there on."""
-    low, high = 0, 1
-    while (most is None or high < most) and holds(high):
-        low, high = high, 2 * high
-        if high > 2**1000:
-            raise AccuracyError("The age is over 1e300 steps, which float64 cannot resolve.")
-    if most is not None and high >= most:
-        if holds(most):
-            return most
-        high = most
-    while high - low > max(1, high >> 50):
-        middle = (low + high) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
+def _last(holds: Callable[[int], Any], most: int) -> int:
+    """The largest k up to `most` for which `holds`, which it does from 0 until it first fails.
+
+    The search comes from above, as fits of many steps have few occupied states and are quick.
+    """
+    if most == 0 or holds(most):
+        return most
+    found = 0
+    for bit in reversed(range(most.bit_length())):
+        # Beyond 50 bits, one step more is lost in rounding.
+        if found >> 50 < 2**bit and found + 2**bit < most and holds(found + 2**bit):
+            found += 2**bit
+    return found
 
 
 def backward(chain: Transitions, p: Array, steps: Array) -> Array:

@@ -231,6 +231,14 @@ class Chain(Steps):
         found = classes_of(self)
         return labelled(self, first_visit(self.generator, found.closed[found.of]).mean)
 
+    def mean_visits(self, start: Any) -> Any:
+        """The mean number of times in each state from `start`: a row of the fundamental matrix.
+
+        It is infinite for the recurrent states that can be reached.
+        """
+        p = as_start(start, self.states, self.n)[0]
+        return labelled(self, _classes.mean_visits(self, p), start)
+
     def mean_first_passage(self) -> Any:
         """The matrix of the mean numbers of steps from i to j, with a diagonal of zeros."""
         return labelled_square(self, _passage.first_passage(self))

@@ -7,7 +7,7 @@ import numpy as np
 from invprob._evolve.hitting import first_visit
 from invprob._evolve.stationary import MOST_ENTRIES, class_laws, class_sums
 from invprob._evolve.structure import Classes, classes, from_roots, known, spanning_forest
-from invprob._model.arrays import Array, concrete
+from invprob._model.arrays import Array, concrete, namespace
 from invprob._model.errors import ImpossibleError, LimitError
 from invprob._model.labels import label, listing
 from invprob.chains._powers import advance
@@ -45,6 +45,14 @@ def absorption_probabilities(chain: Transitions, found: Classes) -> Array:
         )
     members = 1.0 * (found.of[:, None] == closed)
     return first_visit(chain.generator, found.closed[found.of], members).payoff
+
+
+def mean_visits(chain: Transitions, start: Array) -> Array:
+    """The mean number of times in each state."""
+    found = classes_of(chain)
+    visit = first_visit(chain.generator, found.closed[found.of], starts=start[..., None])
+    reached = class_sums(visit.ends[..., 0], found)[..., found.of] > 0
+    return namespace(visit.times).where(reached, np.inf, visit.times[..., 0])
 
 
 def limit(chain: Transitions, start: Array | None, average: bool) -> Array:

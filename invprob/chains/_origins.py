@@ -10,8 +10,8 @@ import numpy as np
 from invprob._evolve.dissection import dissect
 from invprob._inverse.nonnegative import least_squares
 from invprob._model.arrays import EPS
-from invprob._model.errors import LimitError
-from invprob.chains._powers import advance, power
+from invprob._model.errors import AccuracyError, LimitError
+from invprob.chains._powers import advance, power, squared
 from invprob.chains._transitions import Transitions, to_scipy
 
 # The precision of a law: this share of each entry, and this share of the mass.
@@ -41,18 +41,44 @@ class Past:
         self.is_large = chain.n > MOST_UNKNOWNS
         self.fit = functools.cache(self._fit)
         self._design = functools.lru_cache(1)(self._weighted)
+        self._power = functools.lru_cache(max(16, int(4e7) // chain.n**2))(self._product)
+        self._latest = np.zeros(chain.n)
+
+    def _product(self, steps: int) -> np.ndarray:
+        """P**steps, from the powers that a search over its bits has already made."""
+        lowest = steps & -steps
+        if steps != lowest:
+            return self._power(steps - lowest) @ self._power(lowest)
+        if steps.bit_length() % 64 == 1:  # bounds the depth of the recursion
+            return power(self.chain, np.array(float(steps)))
+        return squared(self._power(steps // 2))
+
+    def too_many_steps(self) -> int:
+        """A power of two past the age. No entry of p can exceed the largest of its column."""
+        for bit in range(1000):
+            columns = self._power(2**bit)[:, self.occupied]
+            outside = (self.p[self.occupied] - columns.max(0)) / self.sigma
+            # That may never happen if there are several classes, so a fit is tried now and then.
+            if outside.max() > len(outside) ** 0.5 or (
+                bit % 8 == 7 and self.fit(2**bit).misfit > 1
+            ):
+                return 2**bit
+        raise AccuracyError("The age is over 1e300 steps, which float64 cannot resolve.")
 
     def possible(self, steps: int) -> np.ndarray:
         """The states from which no empty state is reached in exactly that many steps."""
         if self.occupied.all():
             return self.occupied
-        return advance(self.chain, 1.0 * ~self.occupied, np.array(float(steps)), False) <= _TRACE
+        empty = 1.0 * ~self.occupied
+        if self.is_large:
+            return advance(self.chain, empty, np.array(float(steps)), False) <= _TRACE
+        return self._power(steps) @ empty <= _TRACE
 
     def _weighted(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The possible states, and for each a column with what it gives, over the precision."""
         states = np.flatnonzero(self.possible(steps))
         if not self.is_large:
-            rows = power(self.chain, np.array(float(steps)))[states][:, self.occupied]
+            rows = self._power(steps)[states][:, self.occupied]
         elif len(states) > MOST_UNKNOWNS or len(states) * len(self.sigma) > 2e7:
             raise LimitError(
                 f"{steps:,} step(s) back, P cannot be inverted accurately, and a fit over "
@@ -74,7 +100,8 @@ class Past:
         x, least = _by_inverse(A, b)
         if least > 100 * scale:
             return Fit(origin, least / scale)
-        origin[states] = least_squares(A, b) if x is None else x
+        origin[states] = least_squares(A, b, self._latest[states]) if x is None else x
+        self._latest = origin
         return Fit(origin, float(np.linalg.norm(A @ origin[states] - b)) / scale)
 
     def is_determined(self, steps: int) -> bool:

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._evolve.sampling import Table, as_count, first_states, lanes_of, table_of, walk
+from invprob._evolve.sampling import (
+    Table,
+    as_count,
+    first_states,
+    lanes_of,
+    streams,
+    table_of,
+    walk,
+)
 from invprob._evolve.starts import as_law
 from invprob._model.arrays import Array, as_key, batch_shape, checked, is_traced, namespace
 from invprob._model.errors import InputError
@@ -25,10 +33,10 @@ def simulate(chain: Transitions, steps: Any, start: Any, seed: Any, paths: Any, 
     lanes = lanes_of(paths, batch_shape(P=chain.batch, start=law.shape[:-1]), steps + 1)
     items = np.broadcast_to(np.arange(math.prod(chain.batch)).reshape(chain.batch), lanes).ravel()
     if chain.varies:
-        items = np.arange(int(as_steps(steps, chain)))[:, None] + items
+        items = np.arange(max(int(as_steps(steps, chain)), 1))[:, None] + items
     drawn = _draw(table_of(chain.moves, chain.stay), items, law, key, steps, lanes)
+    drawn = (drawn if is_traced(drawn) else np.array(drawn)).T.reshape(*lanes, steps + 1)
     if not is_traced(drawn):
-        drawn = np.asarray(drawn)
         return drawn if codes or states is None else as_array(states)[drawn]
     if states is not None and not codes:
         raise InputError("Labels cannot pass through jit or vmap; pass codes=True for positions.")
@@ -38,10 +46,8 @@ def simulate(chain: Transitions, steps: Any, start: Any, seed: Any, paths: Any, 
 
 @jax.jit(static_argnums=(4, 5))
 def _draw(table: Table, items: Array, law: Array, key: Array, steps: int, lanes: Any) -> Array:
-    opening, later = jax.random.split(key)
-    first = first_states(opening, law, lanes)
-    states = walk(table, items, first, jax.random.uniform(later, (steps, len(first))))
-    return jnp.concatenate([first[None], states]).T.reshape(*lanes, steps + 1)
+    opening, later = streams(key, 2)
+    return walk(table, items, first_states(opening, law, lanes), later, steps)
 
 
 def as_array(states: Any) -> np.ndarray:

@@ -114,6 +114,8 @@ def test_limits(store):
     chain = Chain(store(P))
     assert chain.periods() == [2, 1] and not chain.is_aperiodic()
     assert_allclose(chain.limit(average=True)[0], [0, 0.125, 0.125, 0.75])
+    assert_allclose(chain.mean_visits([2, 0, 0, 0]), [2, np.inf, np.inf, np.inf])
+    assert_allclose(chain.mean_visits(3), [0, 0, 0, np.inf])
     assert_allclose(chain.limit(3), [0, 0, 0, 1])
     assert_allclose(chain.limit([0, 1, 1, 0]), [0, 1, 1, 0])
     assert_allclose(chain.limit([4, 1, 0, 0]), [0, 1, 1, 3])

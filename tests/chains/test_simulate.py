@@ -5,6 +5,7 @@ from numpy.testing import assert_array_equal
 from scipy import linalg, sparse, stats
 
 import invprob as ip
+from invprob._evolve.sampling import uniforms
 
 RATES = np.array([[0, 2.0, 0.5, 0], [1, 0, 3, 0.2], [0, 4, 0, 0], [0, 0, 0, 0]])
 
@@ -48,3 +49,10 @@ def test_refusals():
         ip.simulate(Q, 0, 1e300, seed=0)
     with pytest.raises(ip.InputError, match="whole number"):
         ip.simulate(Q, 0, 1.0, seed=0, paths=2.5)
+
+
+def test_the_random_numbers_are_splitmix64():
+    # The generator's published first outputs from the seed 1234567.
+    published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    drawn = uniforms(jax.numpy.uint64(1234567), jax.numpy.arange(3))
+    assert drawn.tolist() == [(number >> 11) / 2**53 for number in published]
