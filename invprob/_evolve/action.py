@@ -1,6 +1,7 @@
 """The action of expm(Q t): unvalidated, batched, traceable and differentiable in every mode."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -180,9 +181,22 @@ class _Grouping:
 @partial(jax.jit, static_argnums=0)
 def _grouped(rule: Rule, layout: Layout, values: Array, loss: Array, x: Array, t: Array) -> Array:
     grouping = _Grouping(loss.shape[:-1], x.shape[:-1], t.shape, isinstance(rule, routes.Inverse))
-    inputs = grouping.inputs(*(array.astype(float) for array in (values, loss, x, t)))
-    layout = jax.tree.map(lambda index: jnp.expand_dims(index, range(grouping.depth)), layout)
-    return grouping.restore(apply(rule, layout, inputs, grouping.depth))
+
+    def act(layout: Layout, *arrays: Array) -> Array:
+        inputs = grouping.inputs(*(array.astype(float) for array in arrays))
+        layout = jax.tree.map(lambda index: jnp.expand_dims(index, range(grouping.depth)), layout)
+        return grouping.restore(apply(rule, layout, inputs, grouping.depth))
+
+    return _on_any_mesh(act, lambda: loss + x + t[..., None], layout, values, loss, x, t)
+
+
+def _on_any_mesh(function: Callable[..., Array], like: Callable[[], Array], *arrays: Any) -> Array:
+    """`function`, left to XLA to spread even where the mesh wants each sharding spelled out."""
+    if not any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(arrays)):
+        return function(*arrays)
+    with jax.numpy_rank_promotion("allow"):
+        sharding = jax.typeof(like()).sharding
+    return jax.sharding.auto_axes(function, out_sharding=sharding)(*arrays)
 
 
 def _on_host(
@@ -190,7 +204,7 @@ def _on_host(
 ) -> Array:
     """The stiff route of a plain call: no callback, and a refusal where a trace would give NaN."""
     outer, results = tuple(grouping.shapes[0]), []
-    inputs = grouping.inputs(*map(np.asarray, (G.rates.values, G.loss, x, t)))
+    inputs = grouping.inputs(*map(_gathered, (G.rates.values, G.loss, x, t)))
     inputs = tuple(np.broadcast_to(a, (*outer, *a.shape[len(outer) :])) for a in inputs)
     for index in np.ndindex(outer):
         values, loss, x, t = (array[index] for array in inputs)
@@ -216,7 +230,15 @@ def _on_host(
             rule = routes.Action(pulls, fine, False)
             result = np.asarray(_grouped(rule, layout, values, loss, x[:, None], t))
         results.append(result)
-    return jax.device_put(grouping.restore(np.stack(results) if outer else results[0]))
+    return grouping.restore(np.stack(results) if outer else results[0])
+
+
+def _gathered(array: Array) -> np.ndarray:
+    """All of `array` on this host, even if other processes hold parts of it."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        sharding: Any = array.sharding
+        array = jax.device_put(array, sharding.update(spec=jax.sharding.PartitionSpec()))
+    return np.asarray(array)
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -229,7 +251,10 @@ def _by_propagator(
 @partial(jax.jit, static_argnums=3)
 def _propagator(rates: Array, loss: Array, t: Array, inverse: bool) -> Array:
     depth = max(rates.ndim - 2, loss.ndim - 1, jnp.ndim(t))
-    inputs = tuple(
-        jnp.array(x, float, ndmin=depth + own) for x, own in ((rates, 2), (loss, 1), (t, 0))
-    )
-    return apply(routes.Propagator(inverse), (), inputs, depth)
+
+    def power(*arrays: Array) -> Array:
+        ranks = zip(arrays, (2, 1, 0), strict=True)
+        inputs = tuple(jnp.array(array, float, ndmin=depth + own) for array, own in ranks)
+        return apply(routes.Propagator(inverse), (), inputs, depth)
+
+    return _on_any_mesh(power, lambda: rates + t[..., None, None], rates, loss, t)

@@ -84,7 +84,7 @@ def power_pullback(
     )
     polynomial = _polynomial(jumps)
     first = polynomial if inverse else _normalised(polynomial)
-    slots = 16 if first.size < 4096 else 8
+    slots = 16 if first.size < 4096 else 6
 
     def before_normalising(normalised: Array, cotangent: Array) -> Array:
         return cotangent if inverse else cotangent - _row_sums(cotangent * normalised)
@@ -138,17 +138,17 @@ def _first_step(rates: Array, loss: Array, t: Array, inverse: bool) -> tuple[Arr
 def _polynomial(jumps: Array) -> Array:
     """Taylor's polynomial of the exponential: cubics, combined by powers of the fourth power."""
     identity = _identity(jumps)
-    if jumps.ndim == 2 or isinstance(jumps, np.ndarray):
+    if isinstance(jumps, np.ndarray):
         second = product(jumps, jumps)
         fourth = product(second, second)
         powers = [identity + 0 * jumps, jumps, second, product(second, jumps), fourth]
-        cubics = _CUBICS @ namespace(jumps).asarray(powers).reshape(5, -1)
+        cubics = _CUBICS @ np.asarray(powers).reshape(5, -1)
         total, *lower = cubics.reshape(4, *jumps.shape)
         for cubic in lower:
             total = cubic + product(total, fourth)
         return total
 
-    # XLA takes minutes over a chain of products that are written out, and no time over a loop.
+    # Loops, because XLA takes minutes over a chain of products written out entry by entry.
     higher = jax.lax.scan(lambda x, _: (product(x, jumps),) * 2, jumps, length=3)[1]
 
     def horner(total: Array, c: Array) -> tuple[Array, None]:

@@ -50,13 +50,12 @@ class Solver:
         return self._resolvent
 
     def spaces(
-        self, resolvent: Resolvent, x: np.ndarray, pulls: bool
+        self, resolvent: Resolvent, first: np.ndarray, pulls: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float, bool]]:
-        """Growing from the solve of `x`: a basis, its matrix, that solve's length, if complete."""
-        n = len(x)
+        """Growing spaces: a basis, its matrix, the length of `first`, and if it is complete."""
+        n = len(first)
         sizes = [size for size in _SIZES if size * n <= _BASIS_ENTRIES or size <= 44]
         basis, H = np.empty((sizes[-1] + 1, n)), np.zeros((sizes[-1] + 1, sizes[-1]))
-        first = resolvent.solve(x, pulls)
         length = _length(first)
         basis[0] = first / (length or 1.0)
         for k in range(sizes[-1]):
@@ -129,7 +128,9 @@ class Solver:
 
         probes = np.geomspace(gap, span, 4) if gap < span else np.array([span])
         H = np.zeros((0, 0))
-        for basis, latest, length, complete in self.spaces(resolvent, x, pulls):
+        # A solve smooths the start, whose sharp peak would set the size of the rounding errors.
+        spaces = self.spaces(resolvent, resolvent.solve(x, pulls), pulls)
+        for basis, latest, length, complete in spaces:
             before, H = H, latest
             if complete:
                 return span, 0.0, basis, H, length
@@ -143,9 +144,15 @@ class Solver:
     def pairing(
         self, p: np.ndarray, v: np.ndarray, span: float = 1.0, halvings: int = 0
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Pairs (A, B) whose A' B add up to the gradient in Q of p expm(Q span) v."""
+        """Vectors (a, b) whose outer products add up to the gradient in Q of p expm(Q span) v.
+
+        With M the resolvent, dM = γ M dQ M, so the derivative of F(M) stands between two solves.
+        """
         resolvent = self.resolvent(span / _SPAN)
-        spaces = self.spaces(resolvent, p, False), self.spaces(resolvent, v, True)
+        spaces = (
+            self.spaces(resolvent, resolvent.solve(p, False), False),
+            self.spaces(resolvent, v, True),
+        )
         ours, before = [next(space) for space in spaces], np.zeros((0, 0))
         while True:
             (V, H, a, left_done), (W, K, b, right_done) = ours
@@ -153,7 +160,8 @@ class Solver:
             change = corner.copy()
             change[: before.shape[0], : before.shape[1]] -= before
             if (left_done and right_done) or abs(change).max() <= _TOLERANCE * _SPAN:
-                yield V, (resolvent.gamma * a * b * corner) @ W
+                for left, right in zip(V, (resolvent.gamma * a * b * corner) @ W, strict=True):
+                    yield from ((left, part) for part in resolvent.pull_in_parts(right))
                 return
             larger = [
                 old if old[3] else next(new, None) for old, new in zip(ours, spaces, strict=True)

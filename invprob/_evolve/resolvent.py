@@ -145,7 +145,7 @@ class Resolvent:
         kept = flows.targets < flows.n
         ends = flows.sources[kept], flows.targets[kept]
         rates = sparse.csr_array((self.gamma * flows.rates[kept], ends), (flows.n, flows.n))
-        return SparseFactors(rates, 1 + self.gamma * flows.loss)
+        return SparseFactors(rates, 1 + self.gamma * flows.loss, "proven")
 
     def _rough(self, b: np.ndarray, pulls: bool) -> np.ndarray:
         if self._order is None:
@@ -161,3 +161,13 @@ class Resolvent:
         for _ in range(self.refinements):
             x += self._rough(b - x + self.gamma * self.flows.velocity(x, pulls), pulls)
         return x
+
+    def pull_in_parts(self, b: np.ndarray) -> list[np.ndarray]:
+        """A solve and, beside fast rates, what it lost to rounding.
+
+        The two ends of a fast edge differ by less than one float can show.
+        """
+        x = self.solve(b, True)
+        if self.gamma * self.flows.fastest < 1e4:
+            return [x]
+        return [x, self.solve(b - x + self.gamma * self.flows.velocity(x, True), True)]

@@ -4,6 +4,8 @@ P has no negative entry, so nothing cancels, and one run through the powers serv
 Here `x` is (vectors, n), `t` is (vectors or 1, times), and results are (vectors, times, n).
 """
 
+from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -23,8 +25,9 @@ _SETTLED = 2e-11
 _FIRST_LOOK = 512
 # Up to this many times are summed as the powers come; more go by matrix products, in chunks.
 FEW_TIMES = 4
-_CHUNK = 64
-GROUP = 8
+_CHUNK = 128
+# A gradient adds the outer products of so many steps at once, written out or as a matrix product.
+_GROUP, _DENSE_GROUP = 8, 128
 
 
 class Chain(NamedTuple):
@@ -32,6 +35,17 @@ class Chain(NamedTuple):
 
     stay: Array
     parts: Any
+
+
+class _Sweep(NamedTuple):
+    """The latest power, the sums and their weight so far, where each chunk of times is complete,
+    and room for a block of powers."""
+
+    x: Array
+    sums: Array
+    used: Array
+    stops: Array
+    powers: Array
 
 
 def uniform_rate(fastest: Array, longest: Array) -> Array:
@@ -85,7 +99,7 @@ class Series:
         times = self.mean.shape[1]
         few = times <= FEW_TIMES
         width = -(-times // -(-times // _CHUNK))
-        chunks, length = -(-times // width), 16 if few else min(2 * width, _CHUNK)
+        chunks, length = -(-times // width), 16 if few else max(16, width + width % 2)
         means = jnp.pad(self.mean, [(0, 0), (0, chunks * width - times)], mode="edge")
         means = means.reshape(len(means), chunks, width).swapaxes(0, 1)
         known = jax.lax.stop_gradient(means)
@@ -102,11 +116,13 @@ class Series:
 
         def tightened(sums: Array, mean: Array, stop: Array) -> Array:
             """Where to stop so that what is left out is small beside the smallest entry."""
+            if not entrywise or steps is not None:
+                return stop
             smallest = jnp.where(scale[:, None] > 0, abs(sums).min(-1) / scale[:, None], 1.0)
             rarity = jnp.clip(_RARITY + 2 - jnp.log(smallest), _RARITY, _DEEPEST_RARITY)
             return jnp.fmin(stop, jump_counts.most(mean, rarity).max() + 2)
 
-        def add_directly(k: Array, x: Array, sums: Array, used: Array, stops: Array) -> Any:
+        def add_directly(k: Array, sweep: _Sweep) -> _Sweep:
             w = weights(k, means[0])
 
             def pair(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -116,55 +132,57 @@ class Series:
                     sums += w[..., 2 * j + i, None] * self._unwrap(x)[:, None]
                 return x, sums
 
+            stops = sweep.stops
             pairs = jnp.minimum((stops[0] - k + 1) // 2, length // 2).astype(int)
-            x, sums = jax.lax.fori_loop(0, pairs, pair, (x, sums))
-            if entrywise and steps is None:
-                stops = tightened(sums, means[0], stops)
-            return x, sums, used + w.sum(-1), stops
+            x, sums = jax.lax.fori_loop(0, pairs, pair, (sweep.x, sweep.sums))
+            return _Sweep(x, sums, sweep.used + w.sum(-1), tightened(sums, means[0], stops), None)
 
-        def add_by_chunks(k: Array, x: Array, sums: Array, used: Array, stops: Array) -> Any:
-            def one(x: Array, _: None) -> tuple[Array, Array]:
-                x = self._step(chain, x, self.pulls)
-                return x, self._unwrap(x)
+        def add_by_chunks(k: Array, sweep: _Sweep) -> _Sweep:
+            def one(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                x = self._step(chain, state[0], self.pulls)
+                return x, jax.lax.dynamic_update_index_in_dim(state[1], self._unwrap(x), j, 1)
 
-            x, powers = jax.lax.scan(one, x, length=length, unroll=2)
-            due = (starts <= k + length) & (k < stops)
-            order = jnp.argsort(~due) if chunks > 1 else jnp.zeros(1, int)
+            x, powers = jax.lax.fori_loop(0, length, one, (sweep.x, sweep.powers), unroll=2)
 
-            def chunk(i: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                (sums, used, stops), c = state, order[i]
+            def chunk(c: Array, sweep: _Sweep) -> _Sweep:
                 w = weights(k, means[c])
-                spread = jnp.broadcast_to(w, (len(x), width, length))
-                sums, part = _add(sums, jnp.einsum("btk,kbn->btn", spread, powers), c * width)
-                if entrywise and steps is None:
-                    stops = stops.at[c].set(tightened(part, means[c], stops[c]))
-                return sums, _add(used, w.sum(-1), c * width)[0], stops
+                sums, part = _add(sweep.sums, w @ powers, c * width)
+                stops = sweep.stops.at[c].set(tightened(part, means[c], sweep.stops[c]))
+                return _Sweep(None, sums, _add(sweep.used, w.sum(-1), c * width)[0], stops, None)
 
-            return x, *jax.lax.fori_loop(0, due.sum(), chunk, (sums, used, stops))
+            due = (starts <= k + length) & (k < sweep.stops)
+            order = jnp.argsort(~due) if chunks > 1 else jnp.zeros(1, int)
+            sweep = sweep._replace(x=None, powers=None)
+            sweep = jax.lax.fori_loop(0, due.sum(), lambda i, s: chunk(order[i], s), sweep)
+            return sweep._replace(x=x, powers=powers)
 
-        def settled(k: Array, x: Array, used: Array, stops: Array) -> Array:
+        def settled(k: Array, x: Array, used: Array, stop: Array) -> Array:
             """Whether the powers to come differ too little to matter. Their changes never grow."""
-            change = abs(self._step(chain, x, self.pulls) - x) * (stops.max() - k)
+            change = abs(self._step(chain, x, self.pulls) - x) * (stop - k)
             if entrywise:
                 return (change <= _SETTLED * abs(x)).all() & (used.max() < 1e-16)
             return (self._norm(change) <= _SETTLED * scale).all()
 
-        def block(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            k, look, _, *rest = state
-            x, sums, used, stops = (add_directly if few else add_by_chunks)(k, *rest)
-            k, done = k + length, jnp.array(False)
+        def block(state: tuple[Array, Array, Array, _Sweep]) -> tuple[Array, Array, Array, _Sweep]:
+            k, look, done, sweep = state
+            k, sweep = k + length, (add_directly if few else add_by_chunks)(k, sweep)
             if steps is None:
-                due = (k >= look) & (k < stops.max())
-                done = jax.lax.cond(due, settled, lambda *_: done, k, x, used, stops)
+                due = (k >= look) & (k < (stop := sweep.stops.max()))
+                done = jax.lax.cond(due, settled, lambda *_: False, k, sweep.x, sweep.used, stop)
                 look = jnp.where(due, k + k // 8, look)
-            return k, look, done, x, sums, used, stops
+            return k, look, done, sweep
 
         used = jnp.exp(-means.swapaxes(0, 1).reshape(len(self.mean), -1))
-        sums = used[..., None] * x[:, None]
-        *_, done, x, sums, used, stops = jax.lax.while_loop(
-            lambda state: (state[0] < state[-1].max()) & ~state[2],
+        powers = None if few else jnp.zeros((len(x), length, self.layout.n))
+        *_, done, (x, sums, used, stops, _) = jax.lax.while_loop(
+            lambda state: (state[0] < state[3].stops.max()) & ~state[2],
             block,
-            (0, _FIRST_LOOK, False, self._wrap(x), sums, used, stops),
+            (
+                0,
+                _FIRST_LOOK,
+                False,
+                _Sweep(self._wrap(x), used[..., None] * x[:, None], used, stops, powers),
+            ),
         )
         if steps is None:
             rest = jnp.where(done, jnp.maximum(1 - used, 0.0), 0.0)
@@ -183,37 +201,51 @@ class Series:
         reverse, to_rates = jax.vjp(lambda *a: self._chain(*a, turned), self.values, self.loss)
         if not self.layout.one_way:  # One copy is more likely to stay in the cache.
             chain = reverse
-        few = self.mean.shape[1] <= FEW_TIMES
+        few, dense = self.mean.shape[1] <= FEW_TIMES, isinstance(self.layout, Full)
+        length = _DENSE_GROUP if dense and x.size <= 2**16 else _GROUP
 
         def advance(x: Array) -> Array:
             return jax.lax.fori_loop(
-                0, GROUP, lambda _, x: self._step(chain, x, self.pulls), x, unroll=2
+                0, length, lambda _, x: self._step(chain, x, self.pulls), x, unroll=2
             )
+
+        def walk(
+            step: Callable[[Array, Array], Array], x: Array, rows: Array, start: Array, stop: Array
+        ) -> tuple[Array, Any]:
+            """Where the steps end, and the state before each. Only some rows need be taken."""
+            if not dense:
+                *before, x = accumulate(rows, step, initial=x)
+                return x, before
+
+            def one(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                x, before = state
+                return step(x, rows[j]), jax.lax.dynamic_update_index_in_dim(before, x, j, 0)
+
+            return jax.lax.fori_loop(start, stop, one, (x, jnp.zeros((length, *x.shape))))
 
         def visit(group: Array, x: Array, carry: tuple[Array, Chain, Array]) -> Any:
             y, gathered, mean_bar = carry
-            k = group * GROUP + jnp.arange(GROUP)
-            w = jump_counts.probability(k, self.mean[..., None])
-            if few:
-                sources = [
-                    sum(w[:, i, j, None] * cotangent[:, i] for i in range(w.shape[1]))
-                    for j in range(GROUP)
-                ]
-            else:
-                sources = list(jnp.einsum("...tk,...tn->k...n", w, cotangent))
-            xs, ys = [x], [y]
-            for source in reversed(sources):
-                xs.append(self._step(chain, xs[-1], self.pulls))
-                ys.insert(0, self._step(reverse, ys[0], turned, source))
-            xs = [self._unwrap(x) for x in xs[:-1]]
-            if rates:
-                gathered = jax.tree.map(jnp.add, gathered, self._outer(reverse, xs, ys[1:]))
-            if times:
-                slopes = jump_counts.slope(k, self.mean[..., None])
-                mean_bar += (slopes * jnp.einsum("btn,kbn->btk", cotangent, jnp.stack(xs))).sum(-1)
-            return ys[0], gathered, mean_bar
+            k = group * length + jnp.arange(length)
+            w = jnp.moveaxis(jump_counts.probability(k[::-1], self.mean[..., None]), -1, 0)
 
-        x, groups = self._wrap(x), jnp.ceil(steps / GROUP).astype(int)
+            def back(y: Array, row: Array) -> Array:
+                if few:
+                    row = sum(row[:, i, None] * cotangent[:, i] for i in range(row.shape[1]))
+                return self._step(reverse, y, turned, row)
+
+            count = jnp.minimum(steps.astype(int) - k[0], length)
+            xs = walk(lambda x, _: self._step(chain, x, self.pulls), x, k, 0, count)[1]
+            rows = w if few else jnp.einsum("k...t,...tn->k...n", w, cotangent)
+            y, ys = walk(back, y, rows, length - count, length)
+            if rates:
+                pairs = ([xs], [ys[::-1]]) if dense else (xs, ys[::-1])
+                gathered = jax.tree.map(jnp.add, gathered, self._outer(reverse, *pairs))
+            if times:
+                seen = jnp.einsum("btn,kbn->btk", cotangent, self._unwrap(jnp.asarray(xs)))
+                mean_bar += (jump_counts.slope(k, self.mean[..., None]) * seen).sum(-1)
+            return y, gathered, mean_bar
+
+        x, groups = self._wrap(x), jnp.ceil(steps / length).astype(int)
         carry = jax.tree.map(jnp.zeros_like, (x, reverse, cotangent[..., 0]))
         if rates or times:
             carry = checkpoints.backward(advance, visit, x, groups, carry)
@@ -225,8 +257,6 @@ class Series:
 
     def _outer(self, reverse: Chain, xs: list[Array], ys: list[Array]) -> Chain:
         """The gradient in `reverse` of the sum of each x against the step from its y."""
-        if isinstance(self.layout, Full):  # One matrix product does them all.
-            xs, ys = [jnp.concatenate(xs)], [jnp.concatenate(ys)]
 
         def stepped(chain: Chain) -> list[Array]:
             kept = [chain.stay * self._unwrap(y) for y in ys]
@@ -235,10 +265,12 @@ class Series:
                 for y, total in zip(ys, kept, strict=True)
             ]
 
-        return jax.vjp(stepped, reverse)[1](xs)[0]
+        return jax.vjp(stepped, reverse)[1](list(map(self._unwrap, xs)))[0]
 
 
 def _add(whole: Array, part: Array, start: Array) -> tuple[Array, Array]:
     """`whole` with `part` added from `start` on its second axis, and that stretch of it."""
+    if part.shape[1] == whole.shape[1]:
+        return (whole + part,) * 2
     part += jax.lax.dynamic_slice_in_dim(whole, start, part.shape[1], 1)
     return jax.lax.dynamic_update_slice_in_dim(whole, part, start, 1), part

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve import dense
-from invprob._model.arrays import EPS, Array, namespace
+from invprob._model.arrays import Array, namespace
 from invprob._model.layouts import Layout
 
 # The most work for one call, in nominal nanoseconds: about ten minutes.
@@ -22,6 +22,9 @@ _SETTLING_WORK = 1e10
 # Past this λt the rates times the time would overflow; it counts as for ever.
 _FOR_EVER = 1e270
 _DENSE_STATES = 3000
+# Where λt is so large that solves cannot be refined, each passage along an edge adds a rounding
+# error to the gradient in its rate.
+_EXTREME, _MOST_PASSAGES = 1e16, 1e12
 
 
 class Network(NamedTuple):
@@ -179,7 +182,7 @@ def after_unit_time(network: Network, rates: Array, x: Array, pulls: bool) -> Ar
 def _after_unit_time_jvp(pulls: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (network, rates, x), (_, rates_dot, x_dot) = primals, tangents
     n, order = len(x), -1 if pulls else 1
-    scale = _scale(network, rates, rates_dot, (x, x_dot))
+    scale = _scale(rates, rates_dot, (x, x_dot))
     both = after_unit_time(
         network.doubled(n),
         jnp.concatenate([rates, rates, rates_dot / scale]),
@@ -201,7 +204,7 @@ def rate_gradient(network: Network, rates: Array, p: Array, v: Array) -> Array:
 @rate_gradient.defjvp
 def _rate_gradient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (network, rates, p, v), (_, rates_dot, p_dot, v_dot) = primals, tangents
-    scale = _scale(network, rates, rates_dot, (p, p_dot), (v, v_dot))
+    scale = _scale(rates, rates_dot, (p, p_dot), (v, v_dot))
     first, second, coupling = rate_gradient(
         network.doubled(len(p)),
         jnp.concatenate([rates, rates, rates_dot / scale]),
@@ -211,10 +214,9 @@ def _rate_gradient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return coupling, (first + second) * scale
 
 
-def _scale(network: Network, rates: Array, rates_dot: Array, *vectors: Any) -> Array:
+def _scale(rates: Array, rates_dot: Array, *vectors: Any) -> Array:
     """The size of a direction beside what it moves, so that one tolerance suits both."""
-    exits = jnp.ones(len(vectors[0][0])).at[network.drivers].add(abs(rates))
-    sizes = [(abs(rates_dot) / exits[network.drivers]).max()]
+    sizes = [(abs(rates_dot) / (1 + abs(rates))).max()]
     sizes += [abs(dot).max() / jnp.where(x.any(), abs(x).max(), 1.0) for x, dot in vectors]
     largest = jax.lax.stop_gradient(jnp.stack(sizes).max())
     return jnp.where(largest > 0, largest, 1.0)
@@ -228,14 +230,16 @@ def _rate_gradient(network: Network, *arrays: Any) -> np.ndarray:
     total, failed = np.zeros(len(rates)), np.full(len(rates), np.nan)
     if not all(np.isfinite(array).all() for array in (rates, p, v)):
         return failed
-    solver, passages = Solver(Flows(len(p), drivers, sources, targets, rates), MOST_WORK), 0.0
+    solver = Solver(Flows(len(p), drivers, sources, targets, rates), MOST_WORK)
+    shared = np.zeros(len(p))
     with np.errstate(all="ignore"):
         try:
             for left, right in solver.pairing(p, v):
-                for a, b in zip(left, np.pad(right, [(0, 0), (0, 1)]), strict=True):
-                    total += a[drivers] * (b[targets] - b[sources])
-                passages += abs(rates * np.einsum("ki,ki->i", left, right)[sources]).sum()
+                ends = np.append(right, 0.0)
+                total += left[drivers] * (ends[targets] - ends[sources])
+                shared += left * right
         except (Unsolved, np.linalg.LinAlgError):
             return failed
-    # Each passage along an edge adds the rounding error of one difference.
-    return total if EPS * passages <= 1e-3 * abs(p).sum() * abs(v).max() else failed
+    passages = abs(rates * shared[sources]).sum() / (abs(p).sum() * abs(v).max() or 1.0)
+    is_extreme = solver.flows.fastest > _EXTREME
+    return failed if is_extreme and passages > _MOST_PASSAGES else total

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._model.arrays import Array, namespace
+from invprob._model.trees import Tree
 
 
-class Layout(eqx.Module):
+class Layout(Tree):
     """The structure of an n by n matrix without a diagonal."""
 
     n: int = eqx.field(static=True)

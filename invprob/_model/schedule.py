@@ -106,7 +106,7 @@ def _shares(durations: Array, start: Array, t: Array) -> list[Array]:
     shares, begins, left = [], 0.0, t
     for k in range(len(durations) - 1):
         # Ties go to the later piece, so a derivative at a switch is the one from the right.
-        ahead = xp.where(start > begins, begins + durations[k] - start, durations[k])
+        ahead = xp.where((start > begins) | (k == 0), begins + durations[k] - start, durations[k])
         ahead = xp.where(ahead >= 0, ahead, 0.0)
         shares.append(xp.where(ahead <= left, ahead, left))
         begins, left = begins + durations[k], left - shares[-1]

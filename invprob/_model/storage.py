@@ -12,13 +12,14 @@ import numpy as np
 
 from invprob._model.arrays import Array, concrete, namespace
 from invprob._model.layouts import Diagonals, Edges, Full, Layout, Table, padded, scatter
+from invprob._model.trees import Tree
 
 # Whole diagonals are stored, zeros and all, if they are this few and at least this full.
 _MOST_DIAGONALS = 40
 _LEAST_FILL = 0.3
 
 
-class Storage(eqx.Module):
+class Storage(Tree):
     """The matrix R of off-diagonal rates. `values` holds its numbers, batch axes first."""
 
     values: eqx.AbstractVar[Array]

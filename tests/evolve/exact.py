@@ -5,7 +5,7 @@ from flint import arb, arb_mat, ctx
 
 
 def ball_exponential(rates, t, loss=None, bits=1200):
-    """expm(Q t) with the diagonal summed exactly. Call it inside `ctx.workprec` to go on with it."""
+    """expm(Q t) with the diagonal summed exactly. Go on with it inside `ctx.workprec`."""
     n = len(rates)
     with ctx.workprec(bits):
         Q = arb_mat([[arb(rate) for rate in row] for row in np.asarray(rates, object).tolist()])

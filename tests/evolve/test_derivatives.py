@@ -65,7 +65,7 @@ POINTS = np.array(
 )
 
 
-@pytest.mark.parametrize("mode", ["forward", "reverse", "hessian", "reverse of forward"])
+@pytest.mark.parametrize("mode", ["reverse", "hessian", "reverse of forward"])
 def test_small_generators(mode):
     Q = line(np.ones(3), np.zeros(3))  # Defective, at the second point too.
     f, reference = problem(Q), scipy_version(Q)
@@ -166,7 +166,7 @@ def product_problem(fast, sides):
     ("fast", "sides", "modes"),
     [
         (1e12, (5, 7), ["reverse"]),
-        (1e7, (20, 26), ["forward", "reverse", "reverse twice"]),
+        (1e12, (20, 26), ["reverse", "reverse twice"]),
     ],
     ids=["squaring", "krylov"],
 )

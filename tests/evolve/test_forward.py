@@ -70,6 +70,12 @@ def test_the_ends_of_the_range_of_floats(rate, t):
     assert_each_entry(ip.forward(rate * PAIR, [1, 0], t), np.array([1 - moved, moved]))
 
 
+def test_a_huge_rate_beside_an_ordinary_one():
+    Q = [[-1e308, 1e308], [1, -1]]
+    for forward in (ip.forward, jax.jit(lambda Q, p, t: ip.forward(Q, p, t))):
+        np.testing.assert_allclose(forward(Q, [0.25, 0.75], 1.0), [0, 1], atol=1e-300)
+
+
 def test_one_state_and_no_times():
     G = ip.Generator([[-2.0]], lossy=True)
     np.testing.assert_allclose(ip.forward(G, [3.0], 100.0), 3 * np.exp(-200), rtol=1e-12)

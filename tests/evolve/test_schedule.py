@@ -1,0 +1,83 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.linalg import expm
+
+import invprob as ip
+from invprob._evolve.action import pull, push
+from tests.evolve.models import balanced, lattice
+
+A, B, C = (balanced(R).toarray() for R in np.random.default_rng(0).random((3, 3, 3)))
+SCHEDULE = ip.Schedule([(A, 1.0), (B, 0.5), (C, 2.0)])
+P = np.array([0.7, 0.0, 0.3])
+
+
+def product(a, b, c):
+    return expm(a * A) @ expm(b * B) @ expm(c * C)
+
+
+def test_each_piece_holds_for_its_time_and_the_last_runs_on():
+    expected = np.array(
+        [product(0, 0, 0), product(0.4, 0, 0), product(1, 0.2, 0), product(1, 0.5, 4)]
+    )
+    times = [0, 0.4, 1.2, 5.5]
+    np.testing.assert_allclose(ip.transition(SCHEDULE, times), expected, atol=1e-14)
+    np.testing.assert_allclose(ip.forward(SCHEDULE, P, times), P @ expected, atol=1e-14)
+    inverse = ip.transition(SCHEDULE, 1.7, inverse=True)
+    np.testing.assert_allclose(inverse @ product(1, 0.5, 0.2), np.eye(3), atol=1e-13)
+
+
+def test_stretches_that_start_elsewhere():
+    np.testing.assert_allclose(pull(SCHEDULE, P, 1.0, start=1.25), product(0, 0.25, 0.75) @ P)
+    np.testing.assert_allclose(push(SCHEDULE, P, 2.25, start=-1.0), P @ product(2, 0.25, 0))
+    np.testing.assert_allclose(
+        push(SCHEDULE, P @ product(0, 0.2, 2), 2.2, inverse=True), P, atol=1e-13
+    )
+    assert [float(t) for _, t in SCHEDULE.pieces(0.5, 2.0)] == [0.5, 0.5, 0.5]
+    assert SCHEDULE.until(1.25).durations.tolist() == [1.0, 0.25]
+    assert SCHEDULE.until(9).durations.tolist() == [1.0, 0.5, 7.5]
+
+
+def test_a_short_pulse_after_a_long_wait_is_kept():
+    pulse = ip.Schedule([(0 * A, 1e9), (1e12 * B, 1e-12), (0 * A, 1.0)])
+    np.testing.assert_allclose(ip.forward(pulse, P, 2e9), P @ expm(B))
+
+
+def test_derivatives_in_a_duration_and_at_a_switch():
+    def state(duration, t):
+        return ip.forward(ip.Schedule([(A, duration), (B, 1.0)]), P, t)
+
+    derivatives = jax.jit(jax.jacfwd(state, (0, 1)))
+    np.testing.assert_allclose(derivatives(1.0, 1.5)[0], P @ expm(A) @ (A - B) @ expm(B / 2))
+    np.testing.assert_allclose(derivatives(1.0, 1.0)[1], P @ expm(A) @ B)
+
+
+def test_pieces_are_aligned_by_label():
+    labels = list("abc")
+    first, second = (pd.DataFrame(Q, labels, labels) for Q in (A, B))
+    schedule = ip.Schedule([(first, 1.0), (second.iloc[[2, 0, 1], ::-1], 0.5)])
+    np.testing.assert_allclose(
+        ip.forward(schedule, dict(zip(labels, P, strict=True)), 1.5), P @ product(1, 0.5, 0)
+    )
+    Q, order = lattice(3, 3), np.random.default_rng(0).permutation(9)
+    pieces = [ip.Generator(Q, states=range(9)), ip.Generator(Q[order][:, order], states=order)]
+    np.testing.assert_allclose(
+        ip.Schedule([(G, 1) for G in pieces]).generators[1].matrix, Q.toarray()
+    )
+
+
+@pytest.mark.parametrize(
+    ("pieces", "message"),
+    [
+        ([], "one or more"),
+        ([A, B], "pairs"),
+        ([(A, -1.0)], "not negative"),
+        ([(A, 1.0), (B, np.inf)], "runs on"),
+        ([(A, 1.0), (np.zeros((2, 2)), 1.0)], "same states"),
+        ([(A, [1.0, 2.0])], "one number"),
+    ],
+)
+def test_bad_schedules_are_refused(pieces, message):
+    with pytest.raises(ip.InputError, match=message):
+        ip.Schedule(pieces)
