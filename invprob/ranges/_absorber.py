@@ -13,9 +13,6 @@ from invprob._model.arrays import Array, namespace
 from invprob.ranges._curves import smooth
 from invprob.ranges._slowing import Slowing
 
-# MeV at which a particle is taken to have stopped, where slopes are compared.
-_AT_REST = 1e-9
-
 
 class Layer(NamedTuple):
     """A slab. Its thickness is in the user's unit of length, which is `grams` g/cm² here."""
@@ -40,7 +37,7 @@ class Absorber(NamedTuple):
 
     def depth(self, energy: Array) -> Array:
         """The mean depth at which a particle of this energy stops."""
-        xp, depth = self._namespace(energy), 0.0
+        xp, depth = self.namespace(energy), 0.0
         for layer in self.layers[:-1]:
             reach = layer.slowing.mean(energy) / layer.grams
             depth = depth + xp.minimum(reach, layer.thickness)
@@ -50,7 +47,7 @@ class Absorber(NamedTuple):
 
     def energy(self, depth: Array) -> Array:
         """The energy whose mean depth this is."""
-        xp = self._namespace(depth)
+        xp = self.namespace(depth)
         *others, last = self.layers
         start = sum(layer.thickness for layer in others)
         energy = last.slowing.energy((depth - start if others else depth) * last.grams)
@@ -62,16 +59,18 @@ class Absorber(NamedTuple):
 
     def passage(self, energy: Array) -> Passage:
         """What the layers add up to for a particle of this energy."""
-        xp = self._namespace(energy)
+        xp = self.namespace(energy)
         first = self.layers[0]
         total = Passage(first.slowing.variance(energy), first.slowing.skew(energy), first.grams)
         stretch = 1.0
         for layer, following in zip(self.layers, self.layers[1:], strict=False):
             here, there = layer.slowing, following.slowing
             left = here.mean(energy) - layer.thickness * layer.grams
-            energy = xp.maximum(here.energy(left), _AT_REST)
+            energy = here.energy(left)
+            # Below their nodes the curves are power laws, whose slopes have no finite ratio.
+            moving = xp.maximum(energy, xp.exp(xp.maximum(here.mean.start, there.mean.start)))
             # What is left of the range is now run in the next material, not in this one.
-            onward = stretch * here.mean.slope(energy) / there.mean.slope(energy)
+            onward = stretch * here.mean.slope(moving) / there.mean.slope(moving)
             changed = Passage(
                 total.variance
                 + onward**2 * there.variance(energy)
@@ -98,7 +97,7 @@ class Absorber(NamedTuple):
         first = self.layers[0]
         if len(self.layers) == 1:
             return depth * first.grams, first.grams
-        xp = self._namespace(depth)
+        xp = self.namespace(depth)
         inside = (depth > 0) & (depth < np.inf)
         energy = self.energy(xp.where(inside, depth, 1.0))
         return (
@@ -111,10 +110,11 @@ class Absorber(NamedTuple):
         first = self.layers[0].slowing
         if len(self.layers) == 1:
             return first
-        xp, nodes = self._namespace(None), first.mean.nodes
+        xp, nodes = self.namespace(), first.mean.nodes
         variance, skew, _ = self.passage(xp.exp(nodes))
         skew = xp.maximum(skew, 1e-6 * variance**1.5)
         return first._replace(variance=smooth(nodes, variance), skew=smooth(nodes, skew))
 
-    def _namespace(self, values: Array) -> Any:
-        return namespace(values, *jax.tree.leaves(self))
+    def namespace(self, *values: Array) -> Any:
+        """`jax.numpy` if the layers or `values` hold a JAX array, else `numpy`."""
+        return namespace(*values, *jax.tree.leaves(self))

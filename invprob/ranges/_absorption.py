@@ -7,15 +7,17 @@ import numpy as np
 
 from invprob._evolve.absorption import absorption
 from invprob._evolve.action import propagator, pull
+from invprob._inverse.readings import as_level
 from invprob._model.arrays import checked, is_traced
 from invprob._model.errors import ImpossibleError, InputError, LimitError
 from invprob._model.generator import as_generator
 from invprob._model.spectra import as_spectrum
-from invprob.ranges._observations import as_counts, as_depths, as_edges, as_level
+from invprob.ranges._histogram import Lines, as_histogram, energy_bins, unfolded, usual_bins
+from invprob.ranges._observations import as_depths, as_edges
 from invprob.ranges._posterior import Likelihood, Posterior, as_result
 from invprob.ranges._quadrature import summarise
 from invprob.ranges._spectra import as_density
-from invprob.ranges._unfolded import Unfolded, energy_bins, unfolded
+from invprob.ranges._unfolded import Unfolded
 
 # The most states times bins (or distinct ranges) for which the law is tabulated.
 MOST_ENTRIES = 10**7
@@ -41,6 +43,7 @@ class AbsorptionModel:
             raise InputError(f"There are {G.n} states, so cells must be {G.n + 1} finite edges.")
         ending = absorption(G, np.ones(G.n), into=into)
         self._states, self._generator = G.states, ending.generator
+        self._gridded = cells is not None
         self._moving = ~np.asarray(ending.absorbing)
         self._centres = (self.cells[1:] + self.cells[:-1]) / 2
 
@@ -69,22 +72,29 @@ class AbsorptionModel:
         *,
         energies: Any = None,
         background: Any = 0.0,
+        smooth: bool | None = None,
         level: float = 0.95,
     ) -> Unfolded:
-        """Eq. 22 inverted, as `RangeModel.unfold` does it. The bins of energy are whole cells."""
-        edges = as_edges(edges, "edges")
-        counts, response = as_counts(counts, (len(edges) - 1,)), self.response(edges)
-        seen = np.flatnonzero(self._moving & (response[:, counts > 0].sum(1) > 1e-6))
-        if not len(seen):
+        """Eq. 22 inverted, as `RangeModel.unfold` does it. A cell counts in the bin of its centre.
+
+        If the model has no `cells`, each state is a bin and no smoothness is assumed by default.
+        """
+        data = as_histogram(counts, as_edges(edges, "edges"), background)
+        response = self.response(data.edges)
+        near = np.flatnonzero(self._moving & (response[:, data.counts > 0].sum(1) > 1e-4))
+        if not len(near):
             raise ImpossibleError("No state leads to a stop where the counts are; check the unit.")
-        if energies is None:
-            marks = np.linspace(seen[0], seen[-1] + 1, min(seen[-1] + 1 - seen[0], 100) + 1)
-            energies = self.cells[np.rint(marks).astype(int)]
-        bins = energy_bins(energies, self.cells[seen[0]], self.cells[seen[-1] + 1])
-        labels = "", "", "Initial states from absorption times"
-        return unfolded(
-            response[seen], self._centres[seen], bins, edges, counts, background, level, *labels
-        )
+        # By default, show the energies that mostly stop within the histogram.
+        caught = response[near][:, np.isfinite(data.edges[1:])].sum(1)
+        shown = near[caught >= caught.max() / 2]
+        if energies is None and self._gridded and len(shown) > 1:
+            energies = self.cells[np.append(shown[usual_bins(response[shown])[:-1]], shown[-1] + 1)]
+        elif energies is None:
+            energies = self.cells
+        bins = energy_bins(energies, self.cells[shown[0]], self.cells[shown[-1] + 1])
+        lines = Lines(self._centres, response, slice(near[0], near[-1] + 1))
+        smooth = self._gridded if smooth is None else smooth
+        return unfolded(lines, data, bins, smooth, level, "", "", "From absorption times")
 
     def posterior(
         self, ranges: Any, *, prior: Any = None, beam: bool = False, level: float = 0.95

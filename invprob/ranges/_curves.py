@@ -55,12 +55,12 @@ class Curve(NamedTuple):
 
     def for_floats(self) -> Callable[[float], float]:
         """The curve for one positive float within its nodes, at a 30th of the cost of NumPy."""
-        step, pieces = float(self.step), self.pieces.T.tolist()
-        start, log, exp = float(self.start) - step, math.log, math.exp
+        pieces, log2, floor, exp = self.pieces.T.tolist(), math.log2, math.floor, math.exp
+        scale, shift = math.log(2) / float(self.step), 1 - float(self.start / self.step)
 
         def value(x: float) -> float:
-            place = (log(x) - start) / step
-            a, b, c, d = pieces[index := int(place)]
+            place = log2(x) * scale + shift
+            a, b, c, d = pieces[index := floor(place)]
             t = place - index
             return exp(a + t * (b + t * (c + t * d)))
 

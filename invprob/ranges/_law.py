@@ -74,14 +74,3 @@ def log_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     near, far = log_ndtr(np.where(flipped, -low, high)), log_ndtr(np.where(flipped, -high, low))
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.fmax(near + np.log(-np.expm1(far - near)), -np.inf)
-
-
-def bin_shares(curves: Slowing, energy: np.ndarray, edges: Array, blur: Array) -> np.ndarray:
-    """The probability of each range bin (columns) at each energy (rows)."""
-    from scipy.special import ndtr
-
-    z = law_at(curves, np.log(energy)[:, None], blur).score(edges)[0]
-    # Differences of the nearer tail keep their digits.
-    beyond, tail = z > 0, ndtr(-np.abs(z))
-    shares = np.diff(np.where(beyond, -tail, tail)) + np.diff(beyond)
-    return np.maximum(shares, 0.0)

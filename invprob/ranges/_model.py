@@ -14,15 +14,14 @@ from invprob._model.arrays import (
     concrete,
     is_pandas,
     is_traced,
-    namespace,
     real_array,
 )
 from invprob._model.errors import InputError
 from invprob.ranges import _inference, _unfolding
 from invprob.ranges._absorber import Absorber
-from invprob.ranges._law import law_at
 from invprob.ranges._observations import as_intervals, as_spread
 from invprob.ranges._posterior import Posterior
+from invprob.ranges._readings import as_reading, near_interface
 from invprob.ranges._setup import Setup, as_setup, build, shared_variance
 from invprob.ranges._tables import read_table
 from invprob.ranges._unfolded import Unfolded
@@ -57,7 +56,8 @@ class RangeModel:
         projected: bool = False,
         per_nucleon: bool = False,
     ) -> None:
-        self._setup = as_setup(particle, material, unit, projected, per_nucleon)
+        setup = as_setup(particle, material, unit, projected, per_nucleon)
+        self._setup = setup if is_traced(setup) else jax.tree.map(np.asarray, setup)
         self._built: Absorber | None = build(self._setup)
 
     @staticmethod
@@ -88,6 +88,11 @@ class RangeModel:
         """MeV or MeV/u."""
         return self._setup.energy_unit
 
+    @property
+    def layers(self) -> int:
+        """The number of layers."""
+        return len(self._setup.order)
+
     def range(self, energy: Any) -> Any:
         """The mean range at each energy."""
         if type(energy) is float and (quick := self._quick[0])[0] <= energy <= quick[1]:
@@ -114,13 +119,14 @@ class RangeModel:
         """
         absorber, energy = self._absorber, self._energies(energy)
         depths, resolution = real_array(ranges, "ranges"), real_array(resolution, "resolution")
-        batch_shape(ranges=depths.shape, energy=energy.shape, resolution=resolution.shape)
+        shape = batch_shape(ranges=depths.shape, energy=energy.shape, resolution=resolution.shape)
         ok = (abs(depths) < 1e100) & (resolution >= 0) & (resolution < 1e100)
         depths = checked(depths, ok, lambda _: "Give finite ranges, and a resolution of 0 or more.")
-        equivalent, slope = absorber.equivalent(depths)
-        xp = namespace(energy, slope)
-        law = law_at(absorber.law(), xp.log(energy), (resolution * slope) ** 2)
-        return law.log_density(equivalent) + xp.log(slope)
+        xp = absorber.namespace(energy, depths, resolution)
+        depths = depths.reshape((1,) * (len(shape) - depths.ndim) + depths.shape)
+        split = near_interface(absorber, resolution, depths)
+        reading = as_reading(absorber, depths, resolution, split)
+        return reading.log_density(absorber.law(), xp.log(energy))
 
     def posterior(
         self,
@@ -192,12 +198,13 @@ class RangeModel:
         energies: Any = None,
         resolution: float = 0.0,
         background: Any = 0.0,
+        smooth: bool = True,
         level: float = 0.95,
     ) -> Unfolded:
         """Eq. 22 inverted: the spectrum of initial energies from a histogram of ranges.
 
-        The estimate maximises the Poisson likelihood over all spectra that are not negative. It is
-        not smoothed, and the intervals assume nothing of the shape within a bin.
+        The estimate maximises the Poisson likelihood over spectra that are not negative, and the
+        intervals come from its profile.
 
         Args:
             counts: The number of particles in each bin of range.
@@ -207,12 +214,14 @@ class RangeModel:
             energies: The edges of the bins of energy to report, or their number.
             resolution: The standard deviation of a measured depth.
             background: The expected count in each bin that is not due to these particles.
+            smooth: Take the spectrum to be smooth wherever the counts show no sharp feature.
+                Without this, intervals allow for a comb of unresolved lines and are far wider.
             level: The confidence of the intervals.
         """
         setup, absorber = self._on_host()
-        counts, edges = _unfolding.as_histogram(setup, absorber, counts, edges, ranges, resolution)
+        counts, edges = _unfolding.binned(setup, absorber, counts, edges, ranges, resolution)
         stopping = _unfolding.Stopping(setup, absorber, edges, resolution)
-        return stopping.unfold(counts, energies, background, level)
+        return stopping.unfold(counts, background, energies, smooth, level)
 
     def __repr__(self) -> str:
         lowest, highest = self.limits
@@ -237,7 +246,7 @@ class RangeModel:
     @cached_property
     def _quick(self) -> list[tuple[float, float, Any]]:
         """For `range` and `energy` of one float: the limits, and a function without NumPy."""
-        if is_traced(self._setup) or len(self._setup.order) > 1:
+        if is_traced(self._setup) or self.layers > 1:
             return [(np.inf, 0.0, None)] * 2
         curves, _, grams = self._absorber.layers[0]
         shortest, longest = self._absorber.depth(np.array(self.limits)).tolist()
@@ -249,7 +258,7 @@ class RangeModel:
     def _on_host(self) -> tuple[Setup, Absorber]:
         if is_traced(self._setup):
             raise InputError("This runs on the host and cannot be traced; use log_likelihood.")
-        return self._setup, self._absorber
+        return jax.tree.map(np.asarray, self._setup), self._absorber
 
     def _energies(self, energy: Any) -> Array:
         return self._within(real_array(energy, "energy"), self.limits, "energy", self.energy_unit)
@@ -271,7 +280,7 @@ class RangeModel:
 
 def _each(method: Callable[..., Array], absorber: Absorber, values: Array, given: Any) -> Any:
     """`method(absorber, values)`, labelled as `given` was."""
-    if namespace(values, *jax.tree.leaves(absorber)) is not np:
+    if absorber.namespace(values) is not np:
         found = _compiled(method, absorber, values)
     elif values.size <= _BLOCK:
         found = method(absorber, values)

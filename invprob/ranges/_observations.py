@@ -15,6 +15,7 @@ def as_depths(values: Any, name: str) -> np.ndarray:
         raise InputError(
             f"{name} is traced, but this runs on the host; use log_likelihood instead."
         )
+    depths = np.asarray(depths)
     return checked(
         depths, ~np.isnan(depths), lambda at: f"{name}{list(at) or ''} is NaN; leave it out."
     )
@@ -105,13 +106,6 @@ def as_edges(edges: Any, name: str) -> np.ndarray:
     if found.ndim != 1 or len(found) < 2 or not (found[1:] > found[:-1]).all():
         raise InputError(f"{name} must be two or more edges of bins, in rising order.")
     return found
-
-
-def as_level(level: Any) -> float:
-    """The share that an interval holds."""
-    if not (isinstance(level, int | float | np.floating) and 0 < level <= 0.99999):
-        raise InputError(f"level is {level!r}; give a share such as 0.95, up to 0.99999.")
-    return float(level)
 
 
 def as_spread(value: Any, name: str, shape: tuple[int, ...] = ()) -> Any:

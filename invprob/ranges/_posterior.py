@@ -11,6 +11,7 @@ from invprob._model.errors import ImpossibleError
 from invprob._model.results import Result
 from invprob.ranges._law import law_at, log_between, reweighted
 from invprob.ranges._quadrature import LogLikelihood, Summary, Window, summarise
+from invprob.ranges._readings import Stops, plain_stops
 from invprob.ranges._slowing import Slowing
 from invprob.ranges._spectra import Density
 
@@ -18,46 +19,6 @@ from invprob.ranges._spectra import Density
 SCATTER_TOLERANCE = 0.1
 _BLOCK = 2**16
 _SUMMARIES = ("mean", "sd", "mode", "median", "lower", "upper")
-
-
-class Stops(NamedTuple):
-    """Where each particle stopped, in equivalent g/cm²: between `low` and `high`, or at both.
-
-    The blurs are the variances that the detector adds at the two ends.
-    """
-
-    low: np.ndarray
-    high: np.ndarray
-    low_blur: np.ndarray
-    high_blur: np.ndarray
-
-    def loglik(self, curves: Slowing, rows: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
-        """The log likelihood of each of `rows` at its own row of energies, or at a shared one."""
-        low, high, low_blur, high_blur = (values[rows, None] for values in self)
-        law, exact = law_at(curves, log_energy, low_blur), low == high
-        if exact.all():
-            return law.log_density(low)
-        far = law if (low_blur == high_blur).all() else law_at(curves, log_energy, high_blur)
-        between = log_between(law.score(low)[0], far.score(high)[0])
-        return np.where(exact, law.log_density(np.where(exact, low, 0.0)), between)
-
-    def window(self, curves: Slowing, rows: np.ndarray, z: float) -> np.ndarray:
-        """The log energies outside which each row is more than `z` from what is expected."""
-        ends = []
-        for side, blur, score in ((self.low, self.low_blur, z), (self.high, self.high_blur, -z)):
-            mean = side[rows]
-            for _ in range(4):
-                log_energy = curves.energy.at_log(np.log(np.clip(mean, 1e-30, 1e30)))
-                end = np.clip(log_energy, curves.mean.start - 15, curves.mean.nodes[-1] + 1)
-                mean = side[rows] - law_at(curves, end, blur[rows]).offset(score)
-            ends.append(end)
-        return np.array(ends)
-
-    def distance(self, curves: Slowing, energy: np.ndarray) -> np.ndarray:
-        """The normal score of the nearest range that each observation allows."""
-        low = law_at(curves, np.log(energy), self.low_blur).score(self.low)[0]
-        high = law_at(curves, np.log(energy), self.high_blur).score(self.high)[0]
-        return np.maximum(low, 0.0) + np.minimum(high, 0.0)
 
 
 class Likelihood(NamedTuple):
@@ -71,7 +32,7 @@ class Likelihood(NamedTuple):
 def separate(curves: Slowing, stops: Stops) -> Likelihood:
     """Each particle has its own energy."""
     return Likelihood(
-        len(stops.low),
+        len(stops.exact),
         lambda rows, log_energy: stops.loglik(curves, rows, log_energy),
         lambda rows, z: stops.window(curves, rows, z),
     )
@@ -79,15 +40,15 @@ def separate(curves: Slowing, stops: Stops) -> Likelihood:
 
 def one_beam(curves: Slowing, stops: Stops, counts: np.ndarray, shared: Array) -> Likelihood:
     """All particles have one energy. `shared` is the variance of the shift that they all share."""
-    if (stops.low == stops.high).all():
+    if stops.exact.all() and len(stops.low.place) == 1:
         # The mean range holds all but 1e-3 of the information, and its cumulants are known.
-        typical = curves.energy(np.average(stops.low, weights=counts))
-        weights = 1 / (curves.variance(typical) + stops.low_blur)
+        (places,), (blurs,), _ = stops.low
+        weights = 1 / (curves.variance(curves.energy(np.average(places, weights=counts))) + blurs)
         weights /= weights @ counts
-        mean, blur = (counts * weights) @ stops.low, (counts * weights**2) @ stops.low_blur
+        mean, blur = (counts * weights) @ places, (counts * weights**2) @ blurs
         _refuse_scatter(curves, stops, counts, curves.energy(mean))
         averaged = reweighted(curves, counts @ weights**2, counts @ weights**3, shared)
-        return separate(averaged, Stops(*np.array([[mean], [mean], [blur], [blur]])))
+        return separate(averaged, plain_stops(mean, mean, blur))
     joint = _product(curves, stops, counts)
     ends = np.exp(joint.window(np.arange(1), 12.0)[:, 0])
     found = summarise(*joint, Density(ends, np.array([1j, 1])), 0.5)
@@ -102,7 +63,7 @@ def _product(curves: Slowing, stops: Stops, counts: np.ndarray) -> Likelihood:
     everyone = np.arange(len(counts))
 
     def log(_: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
-        parts = np.array_split(everyone, 1 + len(counts) * log_energy.size // _BLOCK)
+        parts = np.array_split(everyone, 1 + stops.low.place.size * log_energy.size // _BLOCK)
         terms = (counts[p] @ np.maximum(stops.loglik(curves, p, log_energy), -1e200) for p in parts)
         return sum(terms, np.zeros_like(log_energy))
 
@@ -128,7 +89,7 @@ def _shifted(
         z = law_at(shift, log_energy.T).score(ranges)[0]
         return logsumexp(logs + log_between(z[:, :-1], z[:, 1:]), axis=1)[None]
 
-    return separate(shift, Stops(ranges[:1], ranges[-1:], *np.zeros((2, 1))))._replace(log=log)
+    return separate(shift, plain_stops(ranges[0], ranges[-1]))._replace(log=log)
 
 
 def _refuse_scatter(curves: Slowing, stops: Stops, counts: np.ndarray, energy: Array) -> None:

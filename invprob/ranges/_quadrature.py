@@ -5,7 +5,7 @@ spikes and steps cannot fall between nodes.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,7 @@ Window: TypeAlias = Callable[[np.ndarray, float], np.ndarray]
 # A bell-shaped posterior is done in the first round; the others take wider, then finer cells.
 _ROUNDS = (40, 240, 240, 240, 960, 3840)
 _NEAR, _FAR = 5.5, 12.0
-_BLOCK = 2**14
+_BLOCK, _PARTS = 2**14, 32
 
 
 class Summary(NamedTuple):
@@ -61,7 +61,8 @@ def summarise(
                 filled = held[1] - held[0] >= (end - start)[:, 0] / 4
                 bend = np.minimum(np.abs(np.diff(logs, 2)), 1e6) * weights[:, 1:-1]
                 settled = (filled & (bend.sum(1) < 0.02)) | (log_evidence == -np.inf)
-            found[:, rows] = *_summaries(weights, edges, level), log_evidence, *held
+            quantiles = _quantiles(weights, edges, level, prior if stage else None)
+            found[:, rows] = *_moments_and_mode(weights, edges), *quantiles, log_evidence, *held
             unsettled.append(rows[~settled])
         pending = np.concatenate(unsettled)
         if not len(pending):
@@ -94,35 +95,46 @@ def _held(weights: np.ndarray, log_edges: np.ndarray) -> tuple[np.ndarray, np.nd
     return log_edges[rows, np.maximum(first - 1, 0)], log_edges[rows, np.minimum(last + 1, cells)]
 
 
-def _summaries(weights: np.ndarray, edges: np.ndarray, level: float) -> list[np.ndarray]:
-    rows, cells = np.arange(len(weights))[:, None], weights.shape[1]
+def _moments_and_mode(weights: np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
     centres = np.sqrt(edges[:, 1:] * edges[:, :-1])
     mean = np.einsum("ij,ij->i", weights, centres)
     sd = np.sqrt(np.einsum("ij,ij->i", weights, (centres - mean[:, None]) ** 2))
-
-    def neighbours(values: np.ndarray, cell: np.ndarray) -> list[np.ndarray]:
-        return [values[rows, np.clip(cell + shift, 0, cells - 1)] for shift in (-1, 0, 1)]
-
-    def energy_at(cell: np.ndarray, share: np.ndarray) -> np.ndarray:
-        return edges[rows, cell] * (edges[rows, cell + 1] / edges[rows, cell]) ** share
-
     heights = weights / centres
     top = heights.argmax(1)[:, None]
-    left, middle, right = (np.log(h + 1e-300) for h in neighbours(heights, top))
+    left, middle, right = (np.log(h + 1e-300) for h in _neighbours(heights, top))
     shift = (right - left) / 2 / np.maximum(2 * middle - left - right, 1e-300)
-    mode = energy_at(top, 0.5 + shift)
+    return [mean, sd, _energy_at(edges, top, 0.5 + shift)[:, 0]]
 
-    # The midpoint rule misses a 24th of the slope, and within a cell the density has that slope.
-    wanted = np.array([(1 - level) / 2, 0.5, (1 + level) / 2])
-    below = weights.cumsum(1)
-    cell = np.minimum((below[:, None, :] < wanted[:, None]).sum(-1), cells - 1)
-    left, middle, right = neighbours(weights, cell)
+
+def _quantiles(
+    weights: np.ndarray, edges: np.ndarray, level: float, prior: Density | None
+) -> np.ndarray:
+    """Within a cell, the mass follows `prior` or, without one, the slope of the weights."""
+    wanted, below = np.array([(1 - level) / 2, 0.5, (1 + level) / 2]), weights.cumsum(1)
+    cell = np.minimum((below[:, None, :] < wanted[:, None]).sum(-1), weights.shape[1] - 1)
+    left, middle, right = _neighbours(weights, cell)
     middle = np.maximum(middle, 1e-300)
-    left, right = (np.minimum(side, 3 * middle) / middle for side in (left, right))
-    target = 1 - (below[rows, cell] - wanted) / middle - (1 - left) / 24
-    mass, tilt = 1 + (left + right - 2) / 24, (right - left) / 4
-    root = np.sqrt(np.maximum((mass - tilt) ** 2 + 4 * tilt * target, 0.0))
-    share = np.clip(
-        2 * target / (mass - tilt + root), -0.2 * (cell > 0), 1.2 - 0.2 * (cell == cells - 1)
-    )
-    return [mean, sd, mode[:, 0], *energy_at(cell, share).T]
+    target = 1 - (np.take_along_axis(below, cell, 1) - wanted) / middle
+    if prior is None:
+        # The midpoint rule misses a 24th of the slope.
+        left, right = left / middle, right / middle
+        target -= (1 - left) / 24
+        tilt = (right - left) / 4
+        start = 1 + (left + right - 2) / 24 - tilt
+        share = 2 * target / (start + np.sqrt(np.maximum(start**2 + 4 * tilt * target, 1e-30)))
+    else:
+        ends = (_energy_at(edges, cell, end) for end in (0.0, 1.0))
+        parts = prior.masses(np.linspace(*ends, _PARTS + 1, axis=-1)) + 1e-300
+        short = target[..., None] * parts.sum(-1, keepdims=True) - (parts.cumsum(-1) - parts)
+        share = (np.clip(short, 0, parts) / parts).mean(-1)
+    return np.clip(_energy_at(edges, cell, np.clip(share, -1, 2)), edges[:, :1], edges[:, -1:]).T
+
+
+def _neighbours(values: np.ndarray, cell: np.ndarray) -> list[np.ndarray]:
+    rows, last = np.arange(len(values))[:, None], values.shape[1] - 1
+    return [values[rows, np.clip(cell + shift, 0, last)] for shift in (-1, 0, 1)]
+
+
+def _energy_at(edges: np.ndarray, cell: np.ndarray, share: Any) -> np.ndarray:
+    rows = np.arange(len(edges))[:, None]
+    return edges[rows, cell] * (edges[rows, cell + 1] / edges[rows, cell]) ** share

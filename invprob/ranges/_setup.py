@@ -16,12 +16,9 @@ from invprob.ranges._materials import Material, built_in_name
 from invprob.ranges._observations import as_spread
 from invprob.ranges._particles import Particle, as_particle
 from invprob.ranges._tables import RangeTable, read_table, tabulated
+from invprob.ranges._units import BY_LENGTH, BY_MASS, as_unit
 
 MOST_LAYERS = 1000
-# Each unit in g/cm² (by mass) or in cm.
-BY_MASS = {"g/cm2": 1.0, "mg/cm2": 1e-3, "kg/m2": 0.1, "mwe": 100.0}
-BY_LENGTH = {"km": 1e5, "m": 100.0, "cm": 1.0, "mm": 0.1, "um": 1e-4}
-_SPELLING = str.maketrans({"²": "2", "µ": "u", "μ": "u", "^": None, " ": None, ".": None})
 
 
 class Setup(eqx.Module):
@@ -63,14 +60,6 @@ class Setup(eqx.Module):
         layers = f"{len(self.order)} layers of " if len(self.order) > 1 else ""
         kind = "projected range" if self.projected else "path length"
         return f"{self.particle.name} in {layers}{', '.join(self.names)}; {kind} in {self.unit}"
-
-
-def as_unit(unit: str) -> str:
-    """A unit of length or of mass thickness, as `BY_MASS` or `BY_LENGTH` spells it."""
-    spelt = str(unit).translate(_SPELLING).lower().replace("gcm-2", "g/cm2")
-    if spelt not in BY_MASS | BY_LENGTH:
-        raise InputError(f"The unit {unit!r} is not known; use {', '.join(BY_MASS | BY_LENGTH)}.")
-    return spelt
 
 
 def as_setup(particle: Any, material: Any, unit: str, projected: bool, per_nucleon: bool) -> Setup:

@@ -37,7 +37,8 @@ class Density(NamedTuple):
     def at(self, energy: np.ndarray) -> np.ndarray:
         """The mass per unit of energy."""
         heights = np.pad(self.masses(self.knots) / np.diff(self.knots), 1)
-        return heights[np.searchsorted(self.knots, energy, side="right")]
+        cell = np.searchsorted(self.knots, energy, side="right") - (energy == self.knots[-1])
+        return heights[cell]
 
 
 def as_density(spectrum: Any, lowest: float, highest: float, name: str) -> Density:

@@ -97,7 +97,16 @@ def read_table(
 def _split(sheet: Sheet) -> tuple[list[str], list[int], np.ndarray]:
     """The lines of the heading, and the line numbers and values of the rows of numbers."""
     words = [" ".join(row).replace("|", " ").split() for row in sheet.cells.tolist()]
-    rows = [[_number(word) for word in line] for line in words]
+    # In 1,250E+00 the comma could group thousands; no table that has no full stops does that.
+    marks = Counter(
+        mark
+        for line in words
+        for word in line
+        for mark in ".,"
+        if mark in word and word[0].isdigit()
+    )
+    mark = "," if marks[","] > marks["."] else "."
+    rows = [[_number(word, mark) for word in line] for line in words]
     widths = Counter(len(row) for row in rows if len(row) > 1 and None not in row)
     width, count = widths.most_common(1)[0] if widths else (0, 0)
     if count < FEWEST_ROWS:
@@ -118,10 +127,9 @@ def _split(sheet: Sheet) -> tuple[list[str], list[int], np.ndarray]:
     return heading, [sheet.lines[k] for k in full], np.array([rows[k] for k in full])
 
 
-def _number(word: str) -> float | None:
+def _number(word: str, mark: str) -> float | None:
     found = readings(word)
-    value = found.get(".", found.get(",", (np.nan,)))[0]
-    return value if np.isfinite(value) else None
+    return found[mark][0] if mark in found and np.isfinite(found[mark][0]) else None
 
 
 def _columns(name: str, heading: list[str], numbers: np.ndarray) -> dict[str, np.ndarray]:
@@ -160,7 +168,7 @@ def _particle(name: str, text: str, given: Any) -> Particle:
 
 def _stated(pattern: str, text: str) -> float | None:
     match = re.search(pattern, text, re.I)
-    return _number(match[1]) if match else None
+    return _number(match[1], ".") if match else None
 
 
 def _z_over_a(name: str, text: str, particle: Particle, energy: Any, length: Any) -> float:

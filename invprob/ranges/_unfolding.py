@@ -7,21 +7,21 @@ import numpy as np
 from invprob._model.arrays import checked
 from invprob._model.errors import InputError, LimitError
 from invprob.ranges._absorber import Absorber
-from invprob.ranges._law import bin_shares
-from invprob.ranges._observations import as_counts, as_depths, as_edges, as_spread
+from invprob.ranges._histogram import Lines, as_histogram, energy_bins, unfolded, usual_bins
+from invprob.ranges._observations import as_depths, as_edges, as_spread
+from invprob.ranges._readings import as_reading, near_interface
 from invprob.ranges._setup import Setup
 from invprob.ranges._slowing import HEADROOM
 from invprob.ranges._spectra import as_density
-from invprob.ranges._unfolded import Unfolded, energy_bins, unfolded
+from invprob.ranges._unfolded import Unfolded
 
 MOST_BINS = 5000
-USUAL_ENERGY_BINS = 40
 # Energies this many standard deviations from every bin that holds a count are left out.
 _REACH = 4.0
 _BLOCK = 2**16
 
 
-def as_histogram(
+def binned(
     setup: Setup, absorber: Absorber, counts: Any, edges: Any, ranges: Any, resolution: Any
 ) -> tuple[Any, Any]:
     """The counts and their edges, binning `ranges` if those were given instead."""
@@ -72,16 +72,26 @@ class Stopping:
         self.edges = as_edges(_layer_edges(setup) if edges is None else edges, "edges")
         if len(self.edges) > MOST_BINS + 1:
             raise LimitError(f"The limit is {MOST_BINS:,} bins of range; join neighbouring ones.")
-        equivalent, slope = absorber.equivalent(self.edges)
         # The front face catches whatever the law's tail would put before it.
-        self.bounds = (
-            np.where(equivalent == 0, -np.inf, equivalent) if self.edges[0] == 0 else equivalent
-        )
-        self.blur = (as_spread(resolution, "resolution") * slope) ** 2
+        depths = np.append(self.edges[0] or -np.inf, self.edges[1:])
+        resolution = as_spread(resolution, "resolution")
+        split = near_interface(absorber, resolution, depths)
+        self.reading = as_reading(absorber, depths, resolution, split)
+        (self.bounds,), (self.blur,), _ = as_reading(absorber, depths, resolution, False)
 
     def response(self, energy: np.ndarray) -> np.ndarray:
-        parts = np.array_split(energy, 1 + energy.size * self.edges.size // _BLOCK)
-        return np.concatenate([bin_shares(self.curves, p, self.bounds, self.blur) for p in parts])
+        """The probability of each bin (columns) at each energy (rows)."""
+        parts = np.array_split(energy, 1 + energy.size * self.reading.place.size // _BLOCK)
+        return np.concatenate([self._shares(part) for part in parts])
+
+    def _shares(self, energy: np.ndarray) -> np.ndarray:
+        from scipy.special import ndtr
+
+        z = self.reading.at(None).scores(self.curves, np.log(energy)[:, None])
+        # Differences of the nearer tail keep their digits.
+        beyond, tail = z > 0, ndtr(-np.abs(z))
+        shares = np.diff(np.where(beyond, -tail, tail)) + np.diff(1.0 * beyond)
+        return np.maximum(np.tensordot(self.reading.weights, shares, 1), 0.0)
 
     def fold(self, spectrum: Any) -> np.ndarray:
         """The expected count in each bin."""
@@ -106,23 +116,39 @@ class Stopping:
         parts = np.array_split(held, 1 + held.size * self.edges.size // _BLOCK)
         return sum(masses[p] @ self.response((cells[p] + cells[p + 1]) / 2) for p in parts)
 
-    def unfold(self, counts: Any, energies: Any, background: Any, level: float) -> Unfolded:
+    def unfold(
+        self, counts: Any, background: Any, energies: Any, smooth: bool, level: float
+    ) -> Unfolded:
         """The spectrum behind `counts`."""
-        counts = as_counts(counts, (len(self.edges) - 1,))
-        knots = self._span(counts)
-        step, width = self._steps(knots, counts)
-        edges = self._energy_edges(energies, knots, width)
-        inside = edges[(edges > knots[0]) & (edges < knots[-1])]
-        nodes = self._nodes(np.union1d(knots[[0, -1]], inside), knots, step)
-        labels = self.setup.energy_unit, self.setup.unit, self.setup.subject
-        return unfolded(
-            self.response(nodes), nodes, edges, self.edges, counts, background, level, *labels
+        data = as_histogram(counts, self.edges, background)
+        knots = self._span(data.counts)
+        shown = self._shown(knots)
+        edges = shown if energies is None else energy_bins(energies, *shown)
+        marks = np.union1d(knots[[0, -1]], edges[(edges > knots[0]) & (edges < knots[-1])])
+        close = self._nodes(marks, knots, self._steps(knots, data.counts))
+        below, above = self._far(edges, close)
+        nodes, grid = (
+            np.concatenate([below, close, above]),
+            slice(len(below), len(below) + len(close)),
         )
+        response = self.response(nodes)
+        if energies is None:
+            inside = (nodes >= shown[0]) & (nodes <= shown[1])
+            edges = nodes[inside][usual_bins(response[inside])]
+        labels = self.setup.energy_unit, self.setup.unit, self.setup.subject
+        return unfolded(Lines(nodes, response, grid), data, edges, smooth, level, *labels)
+
+    def _far(self, edges: np.ndarray, close: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A few energies below `close` and above it: the edges, and one in each factor of two."""
+        lowest, highest = self.setup.limits
+        sparse = np.geomspace(lowest, 1e3 * highest, int(np.log2(1e3 * highest / lowest)))
+        far = np.union1d(sparse, edges[(edges > 0) & (edges < sparse[-1])])
+        return far[far < close[0]], far[far > close[-1]]
 
     def _spread(self, energy: np.ndarray, blur: Any = None) -> np.ndarray:
         if blur is None:
             finite = np.clip(self.bounds, -1e300, 1e300)
-            blur = np.interp(self.curves.mean(energy), finite, self.blur + 0 * finite)
+            blur = np.interp(self.curves.mean(energy), finite, self.blur)
         return np.sqrt(self.curves.variance(energy) + blur)
 
     def _span(self, counts: np.ndarray) -> np.ndarray:
@@ -143,36 +169,28 @@ class Stopping:
             )
         return np.geomspace(energy[near[0]], energy[near[-1]], 2000)
 
-    def _steps(self, knots: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How far apart the lines of the fit may be, and the finest bin that the data resolve."""
+    def _steps(self, knots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """How far apart the lines of the fit may be."""
         mean, spread = self.curves.mean(knots), self._spread(knots)
         bounds = np.clip(self.bounds, min(0.0, mean[0]), 2 * mean[-1])
-        width = np.diff(bounds)[np.clip(np.searchsorted(bounds, mean) - 1, 0, len(counts) - 1)]
-        below = np.append(0.0, counts.cumsum())
-        low, high = (np.interp(mean + side * 2 * spread, bounds, below) for side in (-1, 1))
-        # A line between two nodes d apart gains the variance d² / 4, which n counts must not show.
-        share = np.clip((32 / np.maximum(high - low, 1.0)) ** 0.25, 0.02, 0.5)
-        outside = (
-            (mean < bounds[0])
-            | (mean > bounds[-1])
-            | (self.bounds[-1] == np.inf) & (mean > bounds[-2])
+        # A peak as narrow as a line shows as a second difference of the counts at that scale.
+        windows = mean + np.arange(-7, 8, 2)[:, None] * spread
+        peak = np.abs(
+            np.diff(np.interp(windows, bounds, np.append(0.0, counts.cumsum())), 3, axis=0)
         )
-        width = np.where(outside, 0.0, width)
-        slope = self.curves.mean.slope(knots)
-        step = np.maximum(share * spread, (width - 2 * spread) / 4)
-        return step / slope, np.maximum(1.5 * spread, width) / slope
+        # A line between nodes d apart gains the variance d² / 4, which its counts must not show.
+        share = np.clip((32 / np.maximum(peak.max(0), 1.0)) ** 0.25, 0.02, 0.5)
+        return share * spread / self.curves.mean.slope(knots)
 
-    def _energy_edges(self, energies: Any, knots: np.ndarray, width: np.ndarray) -> np.ndarray:
+    def _shown(self, knots: np.ndarray) -> np.ndarray:
+        """The ends of the energies that stop within the histogram, and not past its end."""
         lowest, highest = self.setup.limits
         finite = self.bounds[:-1] if self.bounds[-1] == np.inf else self.bounds
         seen = self.curves.energy(np.clip(finite[[0, -1]], 0.0, None))
         start, end = max(seen[0], knots[0], lowest), min(seen[1], knots[-1], highest)
         if not start < end:
-            raise InputError("The counts lie outside the model's energies; check the unit.")
-        if energies is None:
-            shown = np.geomspace(start, end, 2000)
-            energies = _spaced(shown, np.interp(shown, knots, width), USUAL_ENERGY_BINS)
-        return energy_bins(energies, start, end)
+            raise InputError("No count is within the model's energies; check the unit and edges.")
+        return np.array([start, end])
 
     @staticmethod
     def _nodes(marks: np.ndarray, knots: np.ndarray, step: np.ndarray) -> np.ndarray:

@@ -1,0 +1,80 @@
+"""Pictures of energies found from ranges."""
+
+from typing import Any
+
+import numpy as np
+
+from invprob.plots._canvas import axes, drawing
+from invprob.ranges import Posterior, Unfolded
+
+# More posteriors than this are shown as a histogram of their means.
+MOST_CURVES = 8
+
+
+@drawing.register
+def _posterior(result: Posterior, ax: Any = None) -> Any:
+    ax = axes(ax)
+    means, sds = np.ravel(result.mean), np.ravel(result.sd)
+    ax.set_xlabel(_labelled("initial energy", result.unit))
+    if len(means) > MOST_CURVES:
+        ax.hist(means, bins=int(np.clip(np.sqrt(len(means)), 10, 100)), histtype="stepfilled")
+        ax.set_ylabel("particles, at their posterior means")
+        return ax
+    lowers, uppers, extents = (
+        np.ravel(result.lower),
+        np.ravel(result.upper),
+        result.extent.reshape(-1, 2),
+    )
+    for k, (start, end) in enumerate(extents):
+        reach = min(uppers[k] - lowers[k], 4 * sds[k]) / 2
+        energy = np.linspace(max(start, lowers[k] - reach), min(end, uppers[k] + reach), 600)
+        density = result.density(energy).reshape(len(means), -1)[k]
+        (line,) = ax.plot(energy, density)
+        inside = (energy >= lowers[k]) & (energy <= uppers[k])
+        label = None if k else f"{100 * result.level:g}% interval"
+        ax.fill_between(
+            energy, density, where=inside, color=line.get_color(), alpha=0.2, label=label
+        )
+    ax.set_ylim(bottom=0)
+    ax.set_ylabel("posterior density" + f" (per {result.unit})" * bool(result.unit))
+    ax.legend(frameon=False)
+    return ax
+
+
+@drawing.register
+def _unfolded(result: Unfolded, ax: Any = None) -> Any:
+    """Two panels, the ranges and the spectrum; given one axes, the spectrum alone."""
+    ax = axes(ax, panels=2)
+    *data, spectrum = np.ravel(ax)
+    for panel in data:
+        _ranges(result, panel)
+    finite = np.isfinite(np.diff(result.edges))
+    edges = result.edges[np.isfinite(result.edges)]
+    estimate, lower, upper = (
+        counts[finite] / np.diff(edges) for counts in (result.estimate, result.lower, result.upper)
+    )
+    top = 1.5 * estimate.max() or 1.0
+    band = {"fill": True, "alpha": 0.25, "label": f"{100 * result.level:g}% interval of each bin"}
+    spectrum.stairs(np.minimum(upper, 2 * top), edges, baseline=lower, color="C0", **band)
+    spectrum.stairs(estimate, edges, color="C0", linewidth=1.5, label="estimate")
+    spectrum.set(xlabel=_labelled("initial energy", result.unit), ylim=(0, top))
+    spectrum.set_ylabel(f"particles per {result.unit or 'unit of energy'}")
+    spectrum.legend(frameon=False, loc="upper right")
+    return ax
+
+
+def _ranges(result: Unfolded, ax: Any) -> None:
+    finite = np.isfinite(np.diff(result.range_edges))
+    edges, counts = result.range_edges[np.isfinite(result.range_edges)], result.counts[finite]
+    centres = (edges[1:] + edges[:-1]) / 2
+    ax.errorbar(
+        centres, counts, np.sqrt(counts), fmt=".", color="0.25", ms=4, lw=0.7, label="counted"
+    )
+    ax.stairs(result.fitted[finite], edges, color="C1", linewidth=1.3, label="fitted")
+    ax.set(xlabel=_labelled("range", result.range_unit), ylabel="particles in the bin")
+    ax.set_ylim(0, 1.3 * counts.max() or 1.0)
+    ax.legend(frameon=False, loc="upper right")
+
+
+def _labelled(name: str, unit: str) -> str:
+    return f"{name} ({unit.replace('cm2', 'cm²').replace('um', 'µm')})" if unit else name
