@@ -21,6 +21,7 @@ TABLE_ENTRIES = 3e7
 SMALL_STATES = 48
 LOG_MATRIX_STATES = 256
 SOURCES_AT_ONCE = 16
+_MOST_BLOCKS_IN_LOGS = 4
 _MATRIX_ERROR = 1e-280
 
 
@@ -42,6 +43,14 @@ class Elapsed(Moves):
         if self.table is not None:
             return _MATRIX_ERROR
         return action.error_bound(self.process, jax.lax.stop_gradient(self.spans).max(initial=0.0))
+
+    @property
+    def work(self) -> Array:
+        """Roughly the products of a rate and a term in the longest step of one vector."""
+        pieces = getattr(self.process, "generators", (self.process,))
+        jumps = (piece.exit_rates.max() * self.spans.max() for piece in pieces)
+        rates = max(piece.rates.values.size / math.prod(piece.batch) for piece in pieces)
+        return (200 + 2 * sum(jumps)) * (rates + self.process.n)
 
     def logged(self) -> Moves:
         n = self.process.n
@@ -83,7 +92,9 @@ class Elapsed(Moves):
             return jnp.maximum(best, (ranked[ranks][..., None] + rows).max(0))
 
         blocks = -(-(logs > -jnp.inf).sum(-1).max() // SOURCES_AT_ONCE)
-        return jax.lax.fori_loop(0, blocks, some, jnp.full_like(logs, -jnp.inf))
+        refused = self.exact & (blocks > _MOST_BLOCKS_IN_LOGS)
+        nothing = jnp.where(refused | jnp.isnan(logs), jnp.nan, -jnp.inf)
+        return jax.lax.fori_loop(0, jnp.where(refused, 0, blocks), some, nothing)
 
     def log_column(self, state: Array, n: int, step: Any) -> Array:
         return self._log_lines(state, n, step, pulls=True)

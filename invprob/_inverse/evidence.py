@@ -1,5 +1,6 @@
 """What Bayes' rule is given: priors, observed states and likelihoods, aligned and checked."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,13 +19,14 @@ from invprob._model.arrays import (
     namespace,
     real_array,
 )
-from invprob._model.errors import AccuracyError, InputError
+from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.labels import States, label, positions, state_set
 from invprob._model.matrices import in_batch
 from invprob._model.schedule import Schedule
 from invprob._model.spectra import aligned, as_spectrum
 
+MOST_ENTRIES = 5e8
 # The share of the evidence that may come from rounding in a prior that was run backward.
 _FIRM = 1e-6
 
@@ -153,4 +155,14 @@ def as_points(which: Any, states: States, n: int, name: str) -> Array:
         shape = (len(items),)
     if any(isinstance(item, bool) for item in items) and not isinstance(label(states, 0), bool):
         raise InputError(f"{name} holds True or False, not states; for a mask use among=.")
+    require_room(shape, n)
     return (positions(items, states, n, name).reshape(*shape, 1) == np.arange(n)).astype(float)
+
+
+def require_room(batch: tuple[int, ...], each: int) -> None:
+    """Refuse a batch whose laws, of which several copies are needed, would fill the memory."""
+    if (entries := math.prod(batch) * each) > MOST_ENTRIES:
+        raise LimitError(
+            f"The result would hold {entries:.3g} numbers, past the limit of {MOST_ENTRIES:.0e}. "
+            "Ask for fewer times or observations in each call."
+        )

@@ -18,11 +18,17 @@ from invprob._model.arrays import Array
 from invprob._model.generator import Generator
 from invprob._model.schedule import Schedule
 
+# The most products of a rate and a term in one search: a few minutes.
+MOST_WORK = 3e11
+
 
 def likeliest(
     G: Generator | Schedule, prior: Array, marks: Array, looks: Array, log_looks: bool
 ) -> tuple[Array, Array]:
-    """The path (T, ...) and the terms of its log-probability. `prior` holds at `marks[0]`."""
+    """The path (T, ...) and the terms of its log-probability. `prior` holds at `marks[0]`.
+
+    The terms are +inf if the search would take more than `MOST_WORK`.
+    """
     moves, steps = between(G, marks, uses=G.n / 4)
     arguments = prior, looks, steps, moves
     *values, doubtful = _scaled(*arguments, log_looks)
@@ -37,7 +43,7 @@ def _scaled(
     looks = looks if log_looks else logs.log(looks)
     prior, mass = normalised(prior)
     start = jnp.broadcast_to(moves.push(prior, steps[0]), looks.shape[1:])
-    path = _search(*jax.lax.stop_gradient((start, looks, steps[1:], moves)))
+    path, lost, crowded = _search(*jax.lax.stop_gradient((start, looks, steps[1:], moves)))
     links = _at(start, path[0])[None]
     if moves.table is None:
         later = jax.lax.map(
@@ -50,23 +56,31 @@ def _scaled(
         later = moves.table[which, *batch, path[:-1], path[1:]]
     links = jnp.concatenate([links, later])
     terms = (logs.log(links) + _at(looks, path)).at[0].add(mass)
-    return path, terms, (links < moves.error / tolerated(moves.error)).any(0)
+    doubtful = (links < moves.error / tolerated(moves.error)).any(0) | lost
+    return path, jnp.where(crowded, jnp.inf, terms), doubtful & ~crowded
 
 
-def _search(start: Array, looks: Array, steps: Array, moves: Elapsed) -> Array:
+def _search(start: Array, looks: Array, steps: Array, moves: Elapsed) -> tuple[Array, ...]:
+    """The path; whether underflow left nothing to search; and whether too much was left."""
+
     def run(looks: Array, moves: Moves) -> tuple[Array, Array]:
         return passes.best_path(jnp.log(start + error), looks, steps, moves, None)
 
     error = moves.error
     if moves.table is not None:
-        return run(looks, Matrices(jnp.log(moves.table + error), in_logs=True))[0]
+        path = run(looks, Matrices(jnp.log(moves.table + error), in_logs=True))[0]
+        return path, np.False_, np.False_
     # No path through a state is likelier than that state is. So a first path among the few
     # likeliest states at each look rules out every state that is less likely than it.
     laws, increments, doubtful = passes.scaled_smooth(start, looks, steps, moves, None, True)
-    few = jax.lax.top_k(laws, min(SOURCES_AT_ONCE, laws.shape[-1]))[0][..., -1:]
-    trial = run(jnp.where((laws >= few) & (laws > 0), looks, -jnp.inf), moves)[1]
+    few = jnp.argsort(jnp.argsort(-laws)) < SOURCES_AT_ONCE
+    trial = run(jnp.where(few & (laws > 0), looks, -jnp.inf), moves)[1]
     least = jnp.where(doubtful, 0.0, 0.5 * jnp.exp((trial - increments).sum(0)))
-    return run(jnp.where(laws >= least[..., None], looks, -jnp.inf), moves)[0]
+    lost = increments.sum(0) == -jnp.inf
+    kept = (laws >= least[..., None]) & (looks > -jnp.inf) & ~lost[..., None]
+    crowded = kept[:-1].sum((0, -1)) * moves.work > MOST_WORK
+    path = run(jnp.where(kept & ~crowded[..., None], looks, -jnp.inf), moves)[0]
+    return path, lost, crowded
 
 
 @functools.partial(jax.jit, static_argnames="log_looks")

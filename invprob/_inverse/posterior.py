@@ -16,6 +16,7 @@ from invprob._inverse.evidence import (
     firm,
     lifted,
     prior_by,
+    require_room,
 )
 from invprob._inverse.log_evolution import RAREST, TOO_RARE
 from invprob._inverse.logs import log, log_normalised, peak, rescued
@@ -64,13 +65,14 @@ def posterior(
     law, states = as_prior(prior, G)
     look, states = as_observation(observed, among, likelihood, states, G.n)
     after, given = as_time(t), as_instant(prior_time, "prior_time")
-    batch_shape(
+    batch = batch_shape(
         Q=G.batch,
         prior=law.shape[:-1],
         t=after.shape,
         observation=look.shape[:-1],
         prior_time=given.shape,
     )
+    require_room(batch, G.n)
     law, origin, dusty = prior_by(G, law, given, np.zeros(()))
     if not is_traced(origin) and not origin.any():
         law, origin = law + np.zeros((*origin.shape, 1)) if origin.ndim else law, None
@@ -101,9 +103,10 @@ def bridge(Q: Any, start: Any, end: Any, t: Any, times: Any) -> Any:
     G = as_process(Q)
     law, look = as_points(start, G.states, G.n, "start"), as_points(end, G.states, G.n, "end")
     length, at = as_time(t), as_time(times, "times", reverse="posterior with prior_time=")
-    batch_shape(
+    batch = batch_shape(
         Q=G.batch, start=law.shape[:-1], end=look.shape[:-1], t=length.shape, times=at.shape
     )
+    require_room(batch, G.n)
     left = length - at
     # A grid of times can overshoot its end by a rounding.
     after = checked(
@@ -139,7 +142,7 @@ def _conditioned(
 
     def impossible(at: tuple[int, ...]) -> str:
         ends = (np.broadcast_to(concrete(side), result.shape)[at[:-1]] for side in (law, look))
-        sources, targets = ([label(states, i) for i in np.flatnonzero(end)] for end in ends)
+        sources, targets = ([label(states, int(i)) for i in np.flatnonzero(end)] for end in ends)
         cause = f"no path leads in that time from {listing(sources)} to {listing(targets)}"
         return (
             f"The observation{in_batch(at[:-1])} is impossible: "

@@ -7,7 +7,15 @@ import numpy as np
 
 from invprob._inverse import passes
 from invprob._inverse.elapsed import between
-from invprob._inverse.evidence import as_instant, as_likelihood, as_prior, firm, lifted, prior_by
+from invprob._inverse.evidence import (
+    as_instant,
+    as_likelihood,
+    as_prior,
+    firm,
+    lifted,
+    prior_by,
+    require_room,
+)
 from invprob._inverse.likeliest import likeliest
 from invprob._inverse.log_evolution import RAREST, TOO_RARE
 from invprob._inverse.smoothed import LikeliestPath, Smoothed
@@ -21,7 +29,7 @@ from invprob._model.arrays import (
     namespace,
     real_array,
 )
-from invprob._model.errors import AccuracyError, ImpossibleError, InputError
+from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.labels import States
 from invprob._model.matrices import in_batch
@@ -121,6 +129,7 @@ def _record(
         )
     clock = batch_shape(times=times.shape[:-1], prior_time=given.shape)
     batch = batch_shape(Q=G.batch, prior=law.shape[:-1], times=clock, likelihoods=looks.shape[:-2])
+    require_room(batch, times.shape[-1] * G.n)
     xp = namespace(times, given)
     ordered = checked(
         times,
@@ -163,9 +172,18 @@ def _vetted(run: Callable[[Array], Any], record: _Record, log: bool) -> tuple[Ar
         ),
         ImpossibleError,
     )
+    checked(
+        0.0,
+        increments != np.inf,
+        lambda _: (
+            "Too many states could lie on the likeliest path, and each takes a solve. Use fewer "
+            "states or sharper looks, or use smooth."
+        ),
+        LimitError,
+    )
     # The looks' own logarithms may be as large as they like.
     level = RAREST + (record.looks.max(-1) if log else 0.0)
-    ok = (increments > level) | (increments == -np.inf)
+    ok = ((increments > level) & (increments < np.inf)) | (increments == -np.inf)
     soundness = checked(np.ones(()), ok, lambda at: f"{look(at)} {TOO_RARE}", AccuracyError)
     soundness = soundness.min(0) if soundness.ndim else soundness
     if record.dusty is not None:

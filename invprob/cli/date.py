@@ -48,7 +48,7 @@ def command(
     """
     from invprob import decay
     from invprob._model.errors import InvprobError
-    from invprob.cli._terminal import progress
+    from invprob._model.progress import progress
 
     samples = decay.read_samples(table, unit=unit)
     nuclides = None if chain is None else decay.Chain.from_csv(chain)

@@ -231,8 +231,11 @@ def _half_life(given: Any, name: str) -> tuple[float, float]:
         return math.inf, 0.0
     found = quantity(given, f"The half-life of {name}")
     seconds = half_life_in_seconds(found.value, found.unit)
-    if not seconds > 1e-30 or found.below:
-        raise InputError(f"The half-life of {name} is {given!r}; give a positive one, or 'stable'.")
+    if found.below or not (1e-30 < seconds < 1e50 or (seconds == math.inf and not found.value)):
+        raise InputError(
+            f"The half-life of {name} is {found.value:g} {found.unit}; give a positive one, from "
+            "1e-30 to 1e50 s, or 'stable'."
+        )
     return seconds, seconds * found.sigma / found.value if found.sigma > 0 < found.value else 0.0
 
 

@@ -76,10 +76,12 @@ def chronometer(sample: Sample, clock: Clock, level: float) -> Chronometer:
     names = sample.chain.nuclides
     parents = tuple(names[i] for i in np.flatnonzero(clock.used) if i != clock.daughter)
     if math.isnan(lower):
-        return Chronometer(names[clock.daughter], parents, *[math.nan] * 4, "inconsistent", {})
+        return Chronometer(
+            names[clock.daughter], parents, age, math.nan, lower, upper, "inconsistent", {}
+        )
     finite = math.isfinite(age)
-    # A clock that may have stopped has no standard uncertainty.
-    running = finite and upper < math.inf
+    # A clock that has not started, or may have stopped, has no standard uncertainty.
+    running = age > 0 and upper < math.inf
     readings = sample.errors[:, clock.used].any(1) & running
     slopes = list(
         sample.slopes(lambda varied: bounds(varied, clock, level), readings, clock.inside)
@@ -93,7 +95,7 @@ def chronometer(sample: Sample, clock: Clock, level: float) -> Chronometer:
     with np.errstate(invalid="ignore"):
         widths = np.hypot(np.nan_to_num(times - centres, posinf=math.inf), extra)
     lower, upper = max(centres[1] - widths[1], 0.0), centres[2] + widths[2]
-    status = "upper bound only" if math.isnan(age) else "finite"
+    status = "finite" if age > 0 else "upper bound only"
     return Chronometer(
         names[clock.daughter],
         parents,

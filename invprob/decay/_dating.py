@@ -70,7 +70,7 @@ def age(
 
 
 def _names(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 def _started(clocks: list[Clock], starts: list[Reading], chain: Chain) -> list[Clock]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from invprob._model.arrays import real_array
 from invprob._model.errors import InputError
 from invprob._model.numerals import readings
 from invprob.decay._units import seconds_in
@@ -74,7 +75,7 @@ def duration(given: Any, what: str) -> Any:
     if hasattr(given, "magnitude"):
         given = given.magnitude, str(given.units)
     if isinstance(given, tuple) and len(given) == 2 and not isinstance(given[0], str):
-        seconds = np.asarray(given[0], float) * seconds_in(given[1])
+        seconds = np.asarray(real_array(given[0], what) * seconds_in(given[1]))
     elif isinstance(given, list | tuple):
         seconds = np.array([duration(item, what) for item in given])
     elif isinstance(given, datetime.timedelta | np.timedelta64):

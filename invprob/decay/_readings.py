@@ -157,15 +157,15 @@ class Sample:
             with np.errstate(invalid="ignore"):
                 return (result(vary(at, step)) - result(vary(at, -step))) / (2 * step)
 
-        for k in np.flatnonzero(readings):
+        for k in np.flatnonzero(readings).tolist():
             if sigma := (item := self.readings[k]).sigma:
                 step = max(sigma / 1000, 1e-6 * abs(item.value))
                 yield item.name, None, sigma * slope(read_as, k, step)
-        for i in np.flatnonzero(nuclides & (self.chain.half_life_sigmas > 0)):
+        for i in np.flatnonzero(nuclides & (self.chain.half_life_sigmas > 0)).tolist():
             shift = self.chain.half_life_sigmas[i] * slope(
                 living, i, 1e-4 * self.chain.half_lives[i]
             )
-            yield f"half-life of {self.chain.nuclides[i]}", int(i), shift
+            yield f"half-life of {self.chain.nuclides[i]}", i, shift
 
     def _is_ready(self, item: Reading) -> bool:
         known = [self.measured[self.chain.position(name)] for name in item.nuclides]

@@ -41,12 +41,14 @@ def _inventory(result: Inventory, ax: Any = None) -> Any:
     if amounts.ndim > 1:
         ax.plot(frame.index, amounts, label=names)
         ax.set_xlabel(frame.index.name)
-        ax.legend(frameon=False, ncols=1 + len(names) // 10)
+        ax.legend(
+            frameon=False, ncols=1 + len(names) // 16, loc="upper left", bbox_to_anchor=(1, 1)
+        )
     else:
         ax.bar(range(len(names)), amounts, yerr=result.sigma if result.sigma.any() else None)
         ax.set_xticks(range(len(names)), names, rotation=90 * (len(names) > 6))
     peaks = np.atleast_2d(amounts).max(0)
     if (peaks := peaks[peaks > 0]).size and peaks.max() > 1000 * peaks.min():
-        ax.set_yscale("log")
+        ax.set_yscale("log", nonpositive="mask")
     ax.set_ylabel(literal(result.unit))
     return ax

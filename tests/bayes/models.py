@@ -2,6 +2,7 @@
 
 import itertools
 
+import mpmath
 import numpy as np
 
 PAPER = np.array([[-12.0, 1, 7, 4], [0, -8, 6, 2], [0, 0, -4, 4], [0, 0, 0, 0]])
@@ -29,3 +30,17 @@ def every_path(start, looks, matrices):
     weights = weights * matrices[np.arange(T - 1), paths[:, :-1], paths[:, 1:]].prod(1)
     posterior = np.array([np.bincount(paths[:, k], weights, n) for k in range(T)]) / weights.sum()
     return posterior, np.log(weights.sum()), paths[weights.argmax()], np.log(weights.max())
+
+
+def derivatives(function, x):
+    """The gradient and the Hessian of a function of mpmath numbers."""
+    orders = np.eye(len(x), dtype=int)
+
+    def partial(order):
+        return float(mpmath.diff(function, x.tolist(), order.tolist()))
+
+    return [partial(a) for a in orders], [[partial(a + b) for a in orders] for b in orders]
+
+
+def precise_expm(Q, t):
+    return np.array(mpmath.expm(mpmath.matrix(Q) * t).tolist())

@@ -10,7 +10,7 @@ from scipy import sparse, stats
 from scipy.linalg import expm
 
 import invprob as ip
-from tests.bayes.models import PAPER, births, random_generator, unit
+from tests.bayes.models import PAPER, births, derivatives, precise_expm, random_generator, unit
 
 Q, PRIOR = random_generator(4), np.array([0.1, 0.2, 0.3, 0.4])
 LOOK = np.array([0.5, 0.1, 0.0, 2.0])
@@ -62,6 +62,8 @@ def test_the_ends_of_the_range():
     with pytest.raises(ip.AccuracyError, match="too improbable"):
         ip.posterior(PAPER, PRIOR, 1e12, 2)
     assert ip.posterior(Q, PRIOR, [], 1).shape == (0, 4)
+    with pytest.raises(ip.LimitError, match="fewer times"):
+        ip.posterior(Q, np.ones((20_000, 1, 4)), np.ones(20_000), 1)
 
 
 def test_labels_and_batches():
@@ -125,16 +127,18 @@ def test_a_rare_state_of_a_large_sparse_generator():
     np.testing.assert_allclose(ip.posterior(chain, prior, 20.0, 120)[:10], expected, rtol=1e-9)
 
 
-def test_derivatives_in_every_mode():
+def test_first_and_second_derivatives():
     def ours(x):
         return ip.posterior(x[0] * Q, PRIOR ** x[1], x[2], likelihood=LOOK)[1]
 
-    def plain(x):
-        return unit(PRIOR ** x[1] * (jax.scipy.linalg.expm(x[0] * x[2] * Q) @ LOOK))[1]
+    def precise(scale, power, t):
+        return unit(PRIOR.astype(object) ** power * (precise_expm(Q, scale * t) @ LOOK))[1]
 
     x = np.array([1.2, 0.8, 0.4])
-    np.testing.assert_allclose(jax.grad(ours)(x), jax.jit(jax.grad(plain))(x), rtol=1e-10)
-    np.testing.assert_allclose(jax.hessian(ours)(x), jax.jit(jax.hessian(plain))(x), rtol=1e-9)
+    hessian, gradient = jax.jacfwd(lambda x: 2 * (jax.grad(ours)(x),), has_aux=True)(x)
+    expected = derivatives(precise, x)
+    np.testing.assert_allclose(gradient, expected[0], rtol=1e-10)
+    np.testing.assert_allclose(hessian, expected[1], rtol=1e-9)
 
 
 def test_a_poisson_bridge_is_binomial():

@@ -1,15 +1,24 @@
 """Smoothing and the likeliest path, against sums over every path and closed forms."""
 
 import jax
-import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import sparse, stats
 from scipy.linalg import expm
 
 import invprob as ip
-from tests.bayes.models import PAPER, births, every_path, random_generator, unit
+from tests.bayes.models import (
+    PAPER,
+    births,
+    derivatives,
+    every_path,
+    precise_expm,
+    random_generator,
+    unit,
+)
 
 Q, PRIOR = random_generator(3), np.array([0.5, 0.3, 0.2])
 TIMES = np.array([0.2, 0.5, 0.5, 1.4, 1.5])
@@ -49,6 +58,9 @@ def test_labels():
     assert best.labels.tolist() == ["xyz"[i] for i in reference(Q)[2]]
     assert "log-likelihood" in repr(found)
     assert "state" in repr(best)
+    ax = Figure().subplots()
+    np.testing.assert_allclose(found.plot(ax=ax).lines[2].get_ydata(), found.posterior["z"])
+    assert best.plot(ax=ax).lines[3].get_ydata().tolist() == best.path.tolist()
 
 
 def test_batches_broadcast():
@@ -121,14 +133,14 @@ def test_second_derivatives():
         found = ip.smooth(x[0] * Q, PRIOR ** x[1], TIMES[:2] ** x[2], LOOKS[:2])
         return found.loglik + found.posterior[0, 1]
 
-    def plain(x):
-        early, late = TIMES[:2] ** x[2]
-        P = jax.vmap(jax.scipy.linalg.expm)(x[0] * jnp.stack([early * Q, (late - early) * Q]))
-        weights = (PRIOR ** x[1] @ P[0]) * LOOKS[0] * (P[1] @ LOOKS[1])
-        return jnp.log(weights.sum()) + unit(weights)[1]
+    def precise(scale, power, warp):
+        early, late = scale * TIMES[:2].astype(object) ** warp
+        past = PRIOR.astype(object) ** power @ precise_expm(Q, early)
+        weights = past * LOOKS[0] * (precise_expm(Q, late - early) @ LOOKS[1])
+        return mpmath.log(weights.sum()) + unit(weights)[1]
 
     x = np.array([1.2, 0.8, 1.1])
-    np.testing.assert_allclose(jax.hessian(ours)(x), jax.jit(jax.hessian(plain))(x), rtol=1e-9)
+    np.testing.assert_allclose(jax.hessian(ours)(x), derivatives(precise, x)[1], rtol=1e-9)
 
 
 @pytest.mark.parametrize(

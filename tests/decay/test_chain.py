@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pint
 import pytest
+from matplotlib.figure import Figure
 
 import invprob as ip
 from invprob import decay
@@ -68,6 +69,9 @@ def test_dates_and_many_times():
     assert curve["Mo-99"][0] == pytest.approx(0.5, rel=1e-13)
     assert curve["Tc-99m"][1] / curve["Mo-99"][1] == pytest.approx(0.965359399249061, rel=1e-12)
     assert curve.to_frame().shape == (2, 2)
+    np.testing.assert_allclose(
+        curve.plot(ax=Figure().subplots()).lines[1].get_ydata(), curve["Tc99m"]
+    )
 
 
 def test_traces_in_the_uranium_series():
@@ -105,6 +109,7 @@ def test_rounded_branches_make_no_atoms():
         ({"A": 5}, [], "no unit"),
         ({"A": "5 m"}, [], "not a unit of time"),
         ({"A": "-5 s"}, [], "positive"),
+        ({"A": "1e300 y"}, [], "from 1e-30 to 1e50 s"),
         ({"A": "5,5 s"}, [], "write a number"),
         ({"A": "5 9**9**9"}, [], "write a number"),
         ({"A": "1 s"}, [("A", "B")], "B is not in the chain"),

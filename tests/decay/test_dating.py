@@ -194,6 +194,8 @@ def test_a_daughter_below_its_detection_limit():
     found = decay.age(tc99m.CHAIN, {"Mo-99": "100 ± 0 MBq", "Tc-99m": "<50 ± 0 MBq"}).to("h")
     assert (found.status, found.lower) == ("upper bound only", 0)
     assert found.upper == pytest.approx(6.96770472050461, rel=1e-6)
+    blank = decay.age(tc99m.CHAIN, {"Mo-99": "100 ± 1 MBq", "Tc-99m": "-0.5 ± 1 MBq"})
+    assert (blank.status, blank.age, blank.budget) == ("upper bound only", 0, {})
 
 
 @pytest.mark.parametrize(
