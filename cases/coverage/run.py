@@ -31,7 +31,7 @@ def models() -> Iterator[Model]:
 
 
 def coverage(model: Model, counts: bool, draws: int) -> tuple[float, ...]:
-    """The median error of tau, then how often `upper` holds, and `recover`: on average, at worst."""
+    """The median error of tau; how often `upper` holds; how often `recover` does, and at worst."""
     _, rates, origin, t = model
     G, rng = ip.Generator.from_rates(rates), np.random.default_rng(1)
     origin = 1e5 * origin / origin.sum()
@@ -52,9 +52,7 @@ def coverage(model: Model, counts: bool, draws: int) -> tuple[float, ...]:
 
 
 if __name__ == "__main__":
-    print(
-        "| Model | Noise | Median error of `tau` | `upper` holds | `recover` holds | Its worst state |"
-    )
+    print("| Model | Noise | Median error | `upper` holds | `recover` holds | Its worst state |")
     print("| --- " * 6 + "|")
     for model in models():
         for counts in (False, True):

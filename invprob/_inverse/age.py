@@ -42,9 +42,10 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
     level, marched = as_level(level), None
     if noise is None and rate_sigma is None and (plain := _plain(Q, p)) is not None:
         quick = _quick_age(*plain)
-        if np.asarray(quick.status_code).max(initial=0) < Status.UNDECIDED:
+        codes = quick.status_code
+        if not is_traced(codes) and np.asarray(codes).max(initial=0) < Status.UNDECIDED:
             return quick
-        marched = quick.tau, quick.origin, quick.state_code, quick.status_code
+        marched = quick.tau, quick.origin, quick.state_code, codes
     problem = as_problem(Q, p, noise)
     found, parts, sources = find(problem, level, marched), None, None
     if rate_sigma is not None:
@@ -78,8 +79,10 @@ def _quick_age(Q: Any, p: Array) -> Age:
     problem = as_problem(Q, p, None)
     tau, origin, state, status = fast_route(problem.with_rank(len(problem.batch)))
     question = None if tau.ndim or problem.process.n > FIT_STATES else (Q, p, None, None)
-    labels = {"states": problem.states, "channels": problem.states}
-    return Age(tau, origin, state, status, tau, tau, question=question, **labels)
+    states = problem.states
+    return Age(
+        tau, origin, state, status, tau, tau, question=question, states=states, channels=states
+    )
 
 
 def _plain(Q: Any, p: Any) -> tuple[Any, Array] | None:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.action import push
-from invprob._inverse.ages.finding import Finding
-from invprob._inverse.ages.solve import among_live, find, slow_age
+from invprob._inverse.ages.derivative import among_live
+from invprob._inverse.ages.solve import find, slow_age
 from invprob._inverse.problem import FIT_STATES, Problem, as_problem
-from invprob._model.arrays import EPS, Array, batch_shape, is_traced
+from invprob._model.arrays import EPS, Array, batch_shape, checked, concrete, is_traced
 from invprob._model.errors import AccuracyError, ImpossibleError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.host import solve_rows
@@ -52,8 +52,8 @@ def backward(Q: Any, p: Any, t: Any, *, signed: bool = False) -> Any:
             surely |= doubtful
         result = result * jnp.where(precise & surely, 1.0, jnp.nan)[..., None]
     elif not (np.asarray(precise) & np.asarray(surely)).all():
-        known = jax.lax.stop_gradient((problem, times)) if is_traced(result) else (problem, times)
-        _refuse_unless_dust(*known, *map(np.asarray, (precise, nearly, surely)), signed)
+        known = jax.tree.map(concrete, (problem, times, (precise, nearly, surely)))
+        _refuse_unless_dust(known[0], known[1], known[2], signed)
     index = times if problem.data.ndim == 1 and isinstance(times, np.ndarray) else None
     return like_input(result, problem.states, p, Q, index=index)
 
@@ -95,35 +95,31 @@ def _within_age(problem: Problem, t: np.ndarray) -> bool:
     return bool(t <= slow_age(problem, np.nan, 0.95, lambda: None).upper * (1 + 1e-9))
 
 
-def _refuse_unless_dust(
-    problem: Problem, t: Array, precise: Array, nearly: Array, surely: Array, signed: bool
-) -> None:
-    past, ages = np.zeros(precise.shape, bool), None
+def _refuse_unless_dust(problem: Problem, t: Array, verdicts: Any, signed: bool) -> None:
+    precise, nearly, surely = verdicts
+    t, past, ages = np.broadcast_to(t, precise.shape), np.zeros(precise.shape, bool), None
     if not signed:
         try:
-            ages = _ages(problem, precise.shape)
-            past = ~(precise & surely) & (t > ages.upper * (1 + 1e-9))
+            found = find(problem, 0.95)
+            ages = np.broadcast_to(found.tau, t.shape)
+            past = ~(precise & surely) & (t > found.upper * (1 + 1e-9))
         except LimitError:
             past = precise & ~nearly
-    if past.any():
-        at = np.unravel_index(past.argmax(), past.shape)
-        age = "" if ages is None else f" of {ages.tau[at]:.12g}"
-        raise ImpossibleError(
-            f"t = {np.broadcast_to(t, past.shape)[at]:.12g}{in_batch(at)} is past the spectrum's "
-            f"age{age}: no nonnegative spectrum leads to it from that long ago. Use a shorter "
-            "time; recover for measured data; or signed=True for the formal result."
-        )
-    if not (usable := precise & nearly).all():
-        at = np.unravel_index(usable.argmin(), usable.shape)
-        raise AccuracyError(
-            f"Going back by t = {np.broadcast_to(t, past.shape)[at]:g}{in_batch(at)} magnifies "
-            "rounding, and any other error in p, until it swamps the answer. Use recover, which "
-            "gives the nonnegative spectrum and how well the data determine it."
+
+    def too_old(at: tuple[int, ...]) -> str:
+        age = "" if ages is None else f" of {ages[at]:.12g}"
+        return (
+            f"t = {t[at]:.12g}{in_batch(at)} is past the spectrum's age{age}: no nonnegative "
+            "spectrum leads to it from that long ago. Use a shorter time; recover for measured "
+            "data; or signed=True for the formal result."
         )
 
+    def swamped(at: tuple[int, ...]) -> str:
+        return (
+            f"Going back by t = {t[at]:g}{in_batch(at)} magnifies rounding, and any other error in "
+            "p, until it swamps the answer. Use recover, which gives the nonnegative spectrum and "
+            "how well the data determine it."
+        )
 
-def _ages(problem: Problem, batch: tuple[int, ...]) -> Finding:
-    found = find(problem, 0.95)
-    return found._replace(
-        tau=np.broadcast_to(found.tau, batch), upper=np.broadcast_to(found.upper, batch)
-    )
+    checked(t, ~past, too_old, ImpossibleError)
+    checked(t, precise & nearly, swamped, AccuracyError)

@@ -33,16 +33,14 @@ def fit_tangent(
     extra: Array,
     *,
     dt: Array | None = None,
-    exact: bool = False,
 ) -> tuple[Array, Array]:
     """The changes of τ and of the origin of one fit, given the `change` of its problem.
 
     Args:
         dt: The change of τ if it was given; None if it was fitted too.
         extra: The standard deviation that the fit added to each reading's own.
-        exact: The fit leaves no residual.
     """
-    n, timed = len(origin), dt is None
+    n, timed, exact = len(origin), dt is None, problem.is_exact
     known = jnp.isfinite(tau) & (tau > 0 if timed else True) & ~jnp.isnan(origin).any()
     tau = jnp.where(known, tau, 0.0)
     # An origin may overflow in a state that loses its mass fast and feeds nothing.
@@ -58,7 +56,8 @@ def fit_tangent(
         if problem.noise is None:
             used &= (problem.data > 0) | (not exact)
         design = noise.expected(jnp.concatenate([P, (x @ slope)[None]])) * free[:, None]
-        cov = jnp.zeros((len(gap),) * 2) if getattr(noise, "cov", None) is None else noise.cov
+        cov = getattr(noise, "cov", None)
+        cov = jnp.zeros((len(gap),) * 2) if cov is None else cov
         return gap, deviations, used, design, cov
 
     P, slope = _propagators(problem, tau)
@@ -124,5 +123,7 @@ def row_by_row(function: Any, rank: int, *arguments: Any) -> Any:
     leaves, structure = jax.tree.flatten(arguments)
     axes = [0 if single or leaf.shape[0] != 1 else None for leaf in leaves]
     leaves = [leaf[0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
-    inner = jax.vmap(lambda *row: row_by_row(function, rank - 1, *structure.unflatten(row)), axes)
+    inner = jax.vmap(
+        lambda *row: row_by_row(function, rank - 1, *jax.tree.unflatten(structure, row)), axes
+    )
     return inner(*leaves)

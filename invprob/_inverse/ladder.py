@@ -27,7 +27,7 @@ _JUMPS = 1 / 32
 
 
 class Rows(NamedTuple):
-    """Rows of a propagator: `shapes * exp(logs)[:, None]`. Without `logs` they are as they stand."""
+    """Rows of a propagator: `shapes * exp(logs)[:, None]`. Without `logs`, just `shapes`."""
 
     shapes: np.ndarray
     logs: np.ndarray | None = None
@@ -57,6 +57,11 @@ class Ladder:
         self.rates, self.loss, self.lossy = rates, loss, bool(loss.any())
         exits = rates.sum(1) + loss
         self.fastest = float(exits.max())
+        if not (self.fastest == 0 or 1 / _EXTREME < self.fastest < _EXTREME):
+            raise InputError(
+                f"The fastest rate is {self.fastest:g}; choose a time unit that brings it between "
+                f"{1 / _EXTREME:g} and {_EXTREME:g}."
+            )
         self.step = ldexp(_JUMPS, -frexp(self.fastest)[1])
         self._jumps = rates + np.diag(self.fastest - exits)
         self._rungs: dict[int, tuple[np.ndarray, Rows]] = {}
@@ -167,11 +172,6 @@ class Past:
         self.n = len(self._ladders[0].loss)
         self._lossy = any(ladder.lossy for ladder in self._ladders)
         self.fastest = max(ladder.fastest for ladder in self._ladders)
-        if not (self.fastest == 0 or 1 / _EXTREME < self.fastest < _EXTREME):
-            raise InputError(
-                f"The fastest rate is {self.fastest:g}; choose a time unit that brings it between "
-                f"{1 / _EXTREME:g} and {_EXTREME:g}."
-            )
         # About the time that diffusion would take to cross the states.
         self.crossing_time = max(self.n**2 / 16, 1.0) / (self.fastest or 1.0)
         # How long ago each piece ended, latest first, and the propagator from then to now.

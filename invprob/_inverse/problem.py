@@ -6,8 +6,10 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from invprob._inverse.ladder import pieces_of
+from invprob._inverse.precision import has_grid
 from invprob._model.arrays import Array, batch_shape
-from invprob._model.errors import LimitError
+from invprob._model.errors import InputError, LimitError
 from invprob._model.generator import Generator, assemble
 from invprob._model.labels import States
 from invprob._model.noise import Noise, as_noise
@@ -32,6 +34,23 @@ class Problem(Tree):
     def batch(self) -> tuple[int, ...]:
         shapes = {} if self.noise is None else self.noise.batches()
         return batch_shape(Q=self.process.batch, p=self.data.shape[:-1], **shapes)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the data are right to rounding, so that a fit leaves no residual."""
+        return self.noise is None and not has_grid(self.process)
+
+    def require_valid(self, t: Array = 0.0) -> None:
+        """Refuse one row on the host if a traced check has turned part of it to NaN."""
+        parts = [t, getattr(self.process, "end", 0.0)]
+        parts += [part for G in pieces_of(self.process) for part in (G.rates.values, G.loss)]
+        parts += [getattr(self.noise, name, None) for name in ("response", "cov", "background")]
+        missing = np.isnan(self.data)
+        unusable = missing.any() if self.noise is None else missing.all()
+        if unusable or any(part is not None and np.isnan(part).any() for part in parts):
+            raise InputError("The input is not valid.")
+        if np.abs(self.data[~missing]).max() > 1e280:
+            raise InputError("p has entries above 1e280; give it in a larger unit.")
 
     def with_rank(self, rank: int) -> "Problem":
         """The same problem with exactly `rank` leading axes, some of length 1, on every array."""
@@ -75,7 +94,12 @@ def as_problem(Q: Any, p: Any, noise: Any) -> Problem:
 def require_fit_size(n: int, known: str) -> None:
     """Refuse a fit that would not fit in memory, saying what is `known` without it."""
     if n > FIT_STATES:
-        raise LimitError(
-            f"This needs a fit of the origin, which handles up to {FIT_STATES:,} states, not "
-            f"{n:,}. {known} Use a coarser grid, or fewer states."
-        )
+        raise too_large(n, known)
+
+
+def too_large(n: int, known: str) -> LimitError:
+    """The refusal of a fit of `n` states."""
+    return LimitError(
+        f"This needs a fit of the origin, which handles up to {FIT_STATES:,} states, not {n:,}. "
+        f"{known} Use a coarser grid, or fewer states."
+    )

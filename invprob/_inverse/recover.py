@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._inverse.ages.search import Search
-from invprob._inverse.ages.solve import require_valid, slow_age
+from invprob._inverse.ages.solve import slow_age
 from invprob._inverse.implicit import fit_tangent, row_by_row
 from invprob._inverse.ladder import Past
 from invprob._inverse.precision import (
@@ -99,8 +99,9 @@ def recover(
     found = solve(*arguments, weights[(None,) * len(batch)], level, batch)[0]
     found = on_device(found)
     index = times if problem.data.ndim == 1 and isinstance(times, np.ndarray) else None
-    spectra = (like_input(part, problem.states, p, Q, index=index) for part in found[:3])
-    return Recovery(*spectra, *found[3:7], times, problem.states, names, level)
+    estimate, lower, upper = (like_input(x, problem.states, p, Q, index=index) for x in found[:3])
+    rest = found.sum_estimate, found.sum_lower, found.sum_upper, found.misfit
+    return Recovery(estimate, lower, upper, *rest, times, problem.states, names, level)
 
 
 def _recover(
@@ -108,16 +109,8 @@ def _recover(
 ) -> tuple[Unmixed, Array]:
     xp = jnp if is_traced(problem, t) else np
     states, totals = (xp.full((*batch, k), np.nan) for k in weights.shape[:-3:-1])
-    blank = Unmixed(
-        states,
-        states,
-        states,
-        totals,
-        totals,
-        totals,
-        xp.full(batch, np.nan),
-        xp.zeros(batch, bool),
-    )  # type: ignore[arg-type]
+    misfit, consistent = xp.full(batch, np.nan), xp.zeros(batch, bool)
+    blank = Unmixed._make([states] * 3 + [totals] * 3 + [misfit, consistent])
     with progress("Bounding the spectrum") as tick:
         row = partial(_one_row, level=level, tick=tick if xp is np else lambda: None)
         values = blank, xp.zeros((*batch, problem.data.shape[-1]))
@@ -127,7 +120,7 @@ def _recover(
 def _one_row(
     problem: Problem, t: np.ndarray, weights: np.ndarray, level: float, tick: Callable[[], None]
 ) -> tuple[Unmixed, np.ndarray]:
-    require_valid(problem, t)
+    problem.require_valid(t)
     process, data = problem.process, problem.data
     past = Past(process, seen=seen_states(data, problem.noise))
     noise = problem.noise or exact_noise(len(data))
@@ -145,27 +138,19 @@ def _one_row(
         trial = best(extra := np.hypot(dust, grid_error(process, spectrum, float(t), noise)))
     if not trial.passes(CONSISTENT):
         upper = slow_age(problem, np.nan, level, tick).upper
+        age = f" Their age is at most {upper:.6g}." if upper < t else ""
+        remedy = "check the uncertainties" if problem.noise else "give noise= if they were measured"
         raise ImpossibleError(
             f"No nonnegative spectrum {float(t):g} ago explains the data (misfit "
-            f"{trial.mix.misfit:.3g}). "
-            + (
-                f"Their age is at most {upper:.6g}: use a shorter time, or "
-                if upper < t
-                else "Please "
-            )
-            + (
-                "check the uncertainties and the rates."
-                if problem.noise
-                else "give noise= if they were measured."
-            )
+            f"{trial.mix.misfit:.3g}).{age} Use a shorter time, or {remedy}."
         )
     shapes, logs = past.rows(float(t))
     with np.errstate(over="ignore", invalid="ignore"):
         sizes = np.ones(past.n) if logs is None else np.exp(-logs)
         scaled = np.where(weights > 0, weights * np.minimum(sizes, 1e200), 0.0)
         found = unmix(shapes, data, noise, level=level, sums=scaled, extra=extra, tick=tick)
-        spectra = (np.where(part > 0, part * sizes, 0.0) for part in found[:3])
-        return Unmixed(*spectra, *found[3:]), extra
+        spectra = [np.where(part > 0, part * sizes, 0.0) for part in found[:3]]
+        return Unmixed._make([*spectra, *found[3:]]), extra
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(3, 4))
@@ -195,8 +180,7 @@ def _estimate_tangent(
     def row(
         problem: Problem, change: Problem, t: Array, dt: Array, x: Array, extra: Array
     ) -> Array:
-        exact = problem.noise is None and not has_grid(problem.process)
-        return fit_tangent(problem, change, t, x, extra, dt=dt, exact=exact)[1] * (1 + 0 * x.min())
+        return fit_tangent(problem, change, t, x, extra, dt=dt)[1] * (1 + 0 * x.min())
 
     return row_by_row(row, estimate.ndim - 1, problem, change, t, dt, estimate, extra)
 
@@ -205,7 +189,7 @@ def _weights(sums: Any, problem: Problem) -> tuple[tuple[Any, ...], np.ndarray]:
     n, states = problem.process.n, problem.states
     if sums is None:
         return (), np.zeros((0, n))
-    if isinstance(sums, str) or not np.iterable(sums):
+    if isinstance(sums, str) or not hasattr(sums, "__iter__"):
         raise InputError("sums must be a list of sets of states, or {name: states}.")
     if is_pandas(sums):
         sums = dict(sums.iterrows()) if sums.ndim == 2 else {sums.name or 0: sums}

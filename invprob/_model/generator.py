@@ -226,8 +226,8 @@ def _from_storage(storage: Storage, loss: Any, states: States) -> Generator:
         loss,
         (loss >= 0) & (total < np.inf),
         lambda at: (
-            f"State {label(states, at[-1])!r} has a loss of {concrete(loss)[at]:g} and a total rate "
-            f"of {concrete(total)[at]:g}; both must be finite and not negative."
+            f"State {label(states, at[-1])!r} has a loss of {concrete(loss)[at]:g} and a total "
+            f"rate of {concrete(total)[at]:g}; both must be finite and not negative."
         ),
     )
     return assemble(storage, loss if is_traced(loss) else loss.copy(), states)

@@ -245,11 +245,12 @@ class Poisson(Noise):
 
     def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
         background = _per_channel(self.background, channels, data.shape[-1], "background", 0.0)
-        checked(background, background >= 0, lambda _: "background is NaN; give 0 for none.")
-        if self.response is not None and not isinstance(self.response, jax.core.Tracer):
-            response = self.response
-            if (response.min() if is_scipy_sparse(response) else np.min(np.asarray(response))) < 0:
-                raise InputError("The response of a counter cannot be negative.")
+        background = checked(
+            background, background >= 0, lambda _: "background is NaN; give 0 for none."
+        )
+        if self.response is not None:
+            signs = real_array(self.response, "response") >= 0
+            data = checked(data, signs.all(), lambda _: "A counter's response cannot be negative.")
         data = checked(
             data,
             ~(data < 0),

@@ -20,7 +20,7 @@ def aligned(
     """`values` as an array with the states last and in order, and the labels of that axis.
 
     A Series, a DataFrame's columns or a mapping is aligned by label; a state that it lacks gets
-    `missing`, or is an error if that is None. If the model has no labels, named input lends its own.
+    `missing`, or is an error if that is None. Named input lends its labels to a model with none.
     """
     given: States = None
     if isinstance(values, Mapping):

@@ -93,3 +93,22 @@ def test_backward():
     x = np.array([1.0, 0.05])
     slope = -P4 @ expm(-Q4 * 0.05) @ Q4
     np.testing.assert_allclose(jax.jacrev(earlier)(x), np.c_[0.05 * slope, slope], rtol=1e-10)
+
+
+def test_noisy_clock_in_reverse_mode_and_to_second_order():
+    def tau(p):
+        return ip.age(oracle.birth(2), p, noise=ip.Gaussian(sigma=0.01)).tau
+
+    p = np.array([1.0, 3.0])
+    closed_form = jax.hessian(lambda p: jnp.log1p(p[1] / p[0]))(p)
+    np.testing.assert_allclose(jax.grad(tau)(p), [-0.75, 0.25], rtol=1e-8)
+    np.testing.assert_allclose(jax.jit(jax.hessian(tau))(p), closed_form, rtol=1e-6)
+
+
+def test_known_arguments_inside_jit():
+    def scaled(k):
+        return k * ip.age(Q4, P4).tau, ip.backward(Q4, P4, 0.05), ip.recover(Q4, P4, 0.05).estimate
+
+    tau, earlier, recovered = jax.jit(scaled)(2.0)
+    np.testing.assert_allclose(tau, 2 * oracle.age(Q4, P4))
+    np.testing.assert_allclose([earlier, recovered], [P4 @ expm(-0.05 * Q4)] * 2)

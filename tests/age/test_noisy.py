@@ -211,3 +211,22 @@ def test_units_do_not_matter(scale):
 def test_bad_noise_is_refused(p, noise, message):
     with pytest.raises(ip.InputError, match=message):
         ip.age(Q4, p, noise=noise)
+
+
+def test_large_errors_leave_the_exact_root_inside_the_interval():
+    rng, p = np.random.default_rng(0), np.array([0.1, 0.3, 0.5, 0.4])
+    for _ in range(30):
+        Q = oracle.generator(rng.integers(1, 6, (4, 4)))
+        found = ip.age(Q, p, noise=ip.Gaussian(sigma=0.029))
+        assert found.lower <= oracle.age(Q, p) <= found.upper
+
+
+@pytest.mark.parametrize(("rate", "amount"), [(1e308, 1), (1e-320, 1), (1, 1e308)])
+def test_extreme_scales_are_refused(rate, amount):
+    with pytest.raises(ip.InputError, match="unit"):
+        ip.age(CLOCK * rate, [amount, amount], noise=ip.Gaussian(relative=0.01))
+
+
+def test_an_empty_batch():
+    assert ip.age(Q4, np.zeros((0, 4))).tau.shape == (0,)
+    assert ip.age(Q4, np.zeros((0, 4)), noise=ip.Poisson()).origin.shape == (0, 4)

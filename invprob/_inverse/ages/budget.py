@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from invprob._inverse.ages.derivative import age_tangent
 from invprob._inverse.ages.finding import Finding
-from invprob._inverse.ages.solve import age_tangent
 from invprob._inverse.problem import Problem
 from invprob._model.arrays import Array, concrete, is_pandas, real_array
 from invprob._model.errors import InputError

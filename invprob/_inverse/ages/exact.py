@@ -68,7 +68,7 @@ class _Attempt:
         self.spare += not self.bounded
 
     def _as_point(self, held: Estimate) -> Estimate:
-        """Near equilibrium many origins pass. A single state that fits far better is the real one."""
+        """Near equilibrium many origins pass. A point that fits far better is the real one."""
         trial = held.trial
         if len(trial.occupied) > 3 or trial.mix.misfit < 1e-5 or self.search.past.n < 8:
             return held
@@ -118,7 +118,7 @@ def _at_best_precision(
 ) -> Finding:
     dust, proven, p = computed_dust(p), max(-3 * p.min(), 0.0), np.maximum(p, 0.0)
     pieces = pieces_of(process)
-    links = sum(G.rates.to_dense() > 0 for G in pieces) > 0
+    links = np.any([G.rates.to_dense() > 0 for G in pieces], axis=0)
     live = reaches(Dense(1.0 * links.T), p > 0, np.ones(len(p), bool))
     # An empty state that feeds dust may be dust itself, rounded to zero.
     hidden = links[np.ix_(~live, live & (p < 1e3 * dust))].any()

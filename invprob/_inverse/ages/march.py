@@ -32,7 +32,7 @@ _CHUNK_ENTRIES = 16_384
 
 
 @jax.custom_batching.custom_vmap
-def march(rates: Storage, loss: Array, p: Array) -> tuple[Array, Array, Array, Array]:
+def march(rates: Storage, loss: Array, p: Array) -> tuple[Array, ...]:
     """The age, origin, state and status of each spectrum. Arguments have equally many batch axes.
 
     The status is UNDECIDED where the slow route must take over; the age is then the root that was
@@ -40,41 +40,35 @@ def march(rates: Storage, loss: Array, p: Array) -> tuple[Array, Array, Array, A
     """
     batch = np.broadcast_shapes(rates.batch, p.shape[:-1])
     rank, size, n = len(batch), int(np.prod(batch)), p.shape[-1]
-    shared = int(np.prod(rates.batch)) == 1
-    width = max(
-        1, _CHUNK_ENTRIES // (n if shared else rates.values.size // max(size, 1) + 8 * n) // 8 * 8
-    )
-    width = max(1, size if jax.default_backend() != "cpu" else min(size, width, 256))
+    shared, width = int(np.prod(rates.batch)) == 1, max(size, 1)
+    if jax.default_backend() == "cpu":
+        # A chunk should stay in the cache.
+        entries = n if shared else rates.values.size // width + 8 * n
+        width = min(width, 256, max(1, _CHUNK_ENTRIES // entries // 8 * 8))
     chunks = -(-size // width)
 
     def chunked(array: Array) -> Array:
         own = array.shape[rank:]
         rows = jnp.broadcast_to(array, batch + own).reshape(size, *own)
-        rows = jnp.pad(
-            rows,
-            [(0, chunks * width - size)] + [(0, 0)] * len(own),
-            mode="edge" if size else "constant",
-        )
+        rows = jnp.pad(rows, [(0, chunks * width - size)] + [(0, 0)] * len(own))
         return rows.reshape(chunks, width, *own)
 
     def one(chunk: Any) -> tuple[Array, ...]:
-        values, losses = chunk[1:] or (
-            rates.values.reshape(rates.values.shape[rank:]),
-            loss.reshape(1, n),
+        spectra, values, losses = (
+            (*chunk, rates.values[(0,) * rank], loss.reshape(1, n)) if shared else chunk
         )
         storage = rates.with_values(values)
-        tau, origin, state, status = _lanes(storage, (storage.row_sums() + losses).T, chunk[0].T)
+        tau, origin, state, status = _lanes(storage, (storage.row_sums() + losses).T, spectra.T)
         return tau, origin.T, state, status
 
-    parts = tuple(map(chunked, (p,) if shared else (p, rates.values, loss)))
-    found = (
-        jax.tree.map(lambda x: x[None], one([x[0] for x in parts]))
-        if chunks == 1
-        else jax.lax.map(one, parts)
-    )
-    return tuple(
-        x.reshape(chunks * width, *x.shape[2:])[:size].reshape(batch + x.shape[2:]) for x in found
-    )  # type: ignore[return-value]
+    def joined(part: Array) -> Array:
+        own = part.shape[2:]
+        return part.reshape(chunks * width, *own)[:size].reshape(batch + own)
+
+    parts = [*map(chunked, (p,) if shared else (p, rates.values, loss))]
+    if chunks == 1:
+        return tuple(joined(part[None]) for part in one([part[0] for part in parts]))
+    return tuple(map(joined, jax.lax.map(one, parts)))
 
 
 @march.def_vmap

@@ -19,7 +19,7 @@ _FEW_CLOCKS = 6
 
 
 class Origins:
-    """The `best` held fit, starting from the one at the bound, and the `rivals` that set its interval."""
+    """The `best` held fit, from the one at the bound, and the `rivals` that set its interval."""
 
     def __init__(self, search: Search, held: Estimate, level: float) -> None:
         self._search = search

@@ -93,7 +93,7 @@ class Age(Result):
         )
 
     def misfit(self, taus: Any = None) -> Any:
-        """A DataFrame of `tau`, the least `misfit` of any origin that long ago, and the `allowed`."""
+        """A DataFrame of `tau`, the least `misfit` of an origin that old, and the `allowed`."""
         import pandas as pd
 
         problem = self.problem
@@ -136,7 +136,8 @@ class Age(Result):
             text = f"Age at most {tau:.6g}, as far as the spectrum's precision tells"
         text += f"; state {self.state!r} is empty at the origin" * (self.state is not None)
         if self.outlier is not None:
-            text += f"\nThe reading of {self.outlier!r} alone cuts it short: without it the age is {float(self.tau_without_outlier):.6g}"
+            text += f"\nThe reading of {self.outlier!r} alone cuts it short: "
+            text += f"without it the age is {float(self.tau_without_outlier):.6g}"
         return text
 
     def to_frame(self) -> Any:
