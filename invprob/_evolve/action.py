@@ -20,7 +20,7 @@ from invprob._model.storage import Dense
 
 # Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
 _SMALL_STATES = 64
-_HOST_ENTRIES = 1000
+_HOST_STATES, _HOST_ENTRIES = 256, 1000
 
 
 def propagator(
@@ -58,9 +58,26 @@ def push(
         return _act(G, p, t, False, inverse, entrywise)
     from_end = inverse and start is None
     pieces = G.last(t) if from_end else G.spans(0.0 if start is None else start, t)
+    if not inverse and G.n > dense.TINY_STATES and np.ndim(start) == 0 and np.size(t) > 2:
+        return _push_to_many_times(G, p, t, 0.0 if start is None else start, entrywise)
     for piece, span in pieces[:: -1 if inverse else 1]:
         p = _act(piece, p, span, False, inverse, entrywise)
     return p
+
+
+def _push_to_many_times(G: Schedule, p: Array, t: Array, start: Array, entrywise: bool) -> Array:
+    """Each time branches off from the start of its piece, so that all share the way there."""
+    xp, t = namespace(G.durations, t, start), _as_array(t)
+    longest = xp.where(t >= 0, t, 0.0).max()
+    stretches = zip(*(G.spans(start, end) for end in (t, longest, np.inf)), strict=True)
+    result, reached = 0.0, xp.ones(t.shape, bool)
+    for k, ((piece, spans), (_, whole), (_, full)) in enumerate(stretches):
+        here = _act(piece, p, spans, False, False, entrywise)
+        result = namespace(here, reached, result).where(reached[..., None], here, result)
+        reached = reached & (spans == full)
+        if k + 1 < len(G.generators):
+            p = _act(piece, p, whole, False, False, entrywise)
+    return result
 
 
 def pull(
@@ -102,15 +119,28 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
         return _grouped(routes.Inverse(), G.rates.layout(False), values, G.loss, x, t)
     layout = G.rates.layout(*((False, True) if traced else (pulls,)))
     entrywise = entrywise or routes.squares(layout)
-    if is_traced(values, G.loss, t):
+    # Where the rates are known, as they also are under a plain grad, one route is compiled.
+    known = (values, G.loss, t)
+    if is_traced(known) and is_traced(known := jax.lax.stop_gradient(known)):
         return _grouped(routes.Action(pulls, entrywise, None), layout, values, G.loss, x, t)
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore", invalid="ignore"):
-        mean = float(G.exit_rates.max()) * float(namespace(t).nanmax(t))
-        is_stiff = bool(routes.is_stiff(layout, np.float64(mean), *grouping.sizes, entrywise))
+        measure = _most_jumps if namespace(*known) is np else _compiled_most_jumps
+        mean = np.float64(measure(G.rates.layout(), *known))
+        is_stiff = bool(routes.is_stiff(layout, mean, *grouping.sizes, entrywise))
     if is_stiff and not traced and not routes.squares(layout):
         return _on_host(G, layout, grouping, x, t, pulls, entrywise)
     rule = routes.Action(pulls, entrywise, None if is_stiff and G.batch else is_stiff)
     return _grouped(rule, layout, values, G.loss, x, t)
+
+
+def _most_jumps(layout: Layout, values: Array, loss: Array, t: Array) -> Array:
+    """The largest λt, passing over items that are not valid."""
+    xp = namespace(values, loss, t)
+    exits = layout.row_sums(values) + loss
+    return xp.where(exits >= 0, exits, 0.0).max() * xp.where(t >= 0, t, 0.0).max()
+
+
+_compiled_most_jumps = jax.jit(_most_jumps)
 
 
 def _matrix(G: Generator) -> Array:
@@ -126,7 +156,8 @@ def _stays_on_host(rates: Array, loss: Array, t: Array) -> bool:
     """Whether NumPy has the answer before JAX could hand the work to another thread."""
     if not type(rates) is type(loss) is type(t) is np.ndarray:
         return False
-    return (rates.ndim == 2 and t.ndim == 0) or 0 < rates.size * t.size <= _HOST_ENTRIES
+    single = rates.ndim == 2 and t.ndim == 0
+    return 0 < rates.size * t.size <= (_HOST_STATES**2 if single else _HOST_ENTRIES)
 
 
 def _times(matrix: Array, x: Array, pulls: bool) -> Array:

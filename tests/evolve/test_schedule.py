@@ -28,6 +28,15 @@ def test_each_piece_holds_for_its_time_and_the_last_runs_on():
     np.testing.assert_allclose(inverse @ product(1, 0.5, 0.2), np.eye(3), atol=1e-13)
 
 
+def test_many_times_on_a_sparse_schedule():
+    first, second = lattice(4, 5), lattice(4, 5, seed=1)
+    schedule, p = ip.Schedule([(first, 1.0), (second, 0.5), (first, 1.0)]), np.arange(20.0)
+    times, (a, b) = np.array([3.0, 0.0, 1.0, 0.5, 1.25]), (first.toarray(), second.toarray())
+    spans = [(1, 0.5, 1.5), (0, 0, 0), (1, 0, 0), (0.5, 0, 0), (1, 0.25, 0)]
+    expected = [p @ expm(r * a) @ expm(s * b) @ expm(t * a) for r, s, t in spans]
+    np.testing.assert_allclose(ip.forward(schedule, p, times), expected, rtol=1e-12)
+
+
 def test_stretches_that_start_elsewhere():
     np.testing.assert_allclose(pull(SCHEDULE, P, 1.0, start=1.25), product(0, 0.25, 0.75) @ P)
     np.testing.assert_allclose(push(SCHEDULE, P, 2.25, start=-1.0), P @ product(2, 0.25, 0))

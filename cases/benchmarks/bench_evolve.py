@@ -1,0 +1,102 @@
+"""`forward`, `transition` and `Schedule` on dense generators."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import expm as jax_expm
+from scipy.linalg import expm
+from scipy.sparse.linalg import expm_multiply
+
+import invprob as ip
+from cases.benchmarks.harness import Row, compare, timed
+
+RANDOM = np.random.default_rng(0)
+
+
+def generator(n: int, *batch: int) -> np.ndarray:
+    """Random rates; the largest exit rate is 1."""
+    Q = ip.Generator.from_rates(RANDOM.random((*batch, n, n))).matrix
+    return Q / abs(Q).max()
+
+
+def checked(job: str, ours, peer: str, theirs, **options) -> Row:  # noqa: ANN001, ANN003
+    """`compare`, with how far apart the two answers are as the note."""
+    row = compare(job, ours, peer, theirs, **options)
+    pairs = zip(jax.tree.leaves(ours()), jax.tree.leaves(theirs()), strict=True)
+    apart = max(float(abs(a - b).max() / abs(b).max()) for a, b in pairs)
+    row.note = f"agree to {apart:.0e}"
+    return row
+
+
+def small() -> Iterator[Row]:
+    Q, p = generator(4), RANDOM.random(4)
+    G, schedule = ip.Generator(Q), ip.Schedule([(Q, 1.0), (2 * Q, 1.0)])
+    recipe = "SciPy expm", lambda: p @ expm(Q)
+    yield checked("forward, 4 states, bare matrix", lambda: ip.forward(Q, p, 1.0), *recipe)
+    yield checked("forward, 4 states, Generator", lambda: ip.forward(G, p, 1.0), *recipe)
+    yield checked(
+        "transition, 4 states", lambda: ip.transition(G, 1), "SciPy expm", lambda: expm(Q)
+    )
+    yield checked(
+        "transition, inverse, 4 states",
+        lambda: ip.transition(G, 1.0, inverse=True),
+        "SciPy expm",
+        lambda: expm(-Q),
+    )
+    yield checked(
+        "forward, schedule of 2 pieces",
+        lambda: ip.forward(schedule, p, 2.0),
+        "SciPy expm",
+        lambda: p @ expm(Q) @ expm(2 * Q),
+    )
+    ours, theirs = jax.jit(lambda Q: ip.forward(Q, p, 1.0)), jax.jit(lambda Q: p @ jax_expm(Q))
+    yield checked("forward under jit, 4 states", lambda: ours(Q), "JAX expm", lambda: theirs(Q))
+
+
+def batch(n: int, count: int) -> Row:
+    Q, t = generator(n, count), RANDOM.uniform(0, 5, count)
+    job = f"transition, {count:,} generators of {n} states"
+    return checked(
+        job, lambda: ip.transition(Q, t), "SciPy expm", lambda: expm(Q * t[:, None, None])
+    )
+
+
+def large(n: int) -> Iterator[Row]:
+    Q, p, times = generator(n), RANDOM.random(n), np.linspace(0, 20, 100)
+    peer = "SciPy expm_multiply"
+    yield checked(
+        f"forward, {n:,} dense states, λt = 20",
+        lambda: ip.forward(Q, p, 20.0),
+        peer,
+        lambda: expm_multiply(20 * Q.T, p),
+    )
+    yield checked(
+        f"forward, {n:,} dense states, 100 times",
+        lambda: ip.forward(Q, p, times),
+        peer,
+        lambda: expm_multiply(Q.T, p, 0, 20, 100),
+    )
+    if n <= 1000:
+        job = f"transition, {n:,} states"
+        yield checked(job, lambda: ip.transition(Q, 20.0), "SciPy expm", lambda: expm(20 * Q))
+
+
+def gradient() -> Row:
+    Q, (p, weights) = jnp.asarray(generator(500)), RANDOM.random((2, 500))
+    ours = jax.jit(jax.value_and_grad(lambda Q: ip.forward(Q, p, 20.0) @ weights))
+    theirs = jax.jit(jax.value_and_grad(lambda Q: p @ jax_expm(20 * Q) @ weights))
+    job = "value and gradient of forward, 500 states, λt = 20"
+    return checked(job, lambda: ours(Q), "grad through JAX expm", lambda: theirs(Q), target=10)
+
+
+def rows() -> Iterator[Row]:
+    yield from small()
+    yield batch(4, 20_000)
+    yield batch(10, 20_000)
+    G = ip.Generator(generator(4, 200_000))
+    yield Row("transition, 200,000 generators of 4 states", *timed(lambda: ip.transition(G, 2.5)))
+    yield from large(200)
+    yield from large(2000)
+    yield gradient()
