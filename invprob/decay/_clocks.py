@@ -60,10 +60,18 @@ def bounds(sample: Sample, clock: Clock, level: float) -> np.ndarray:
     own = part.position(sample.chain.nuclides[clock.daughter])
     # If a parent ran out while the daughter was still there, the daughter never was absent.
     stranded = times[2] < math.inf and found.origin[own] > max(0.5 * data[own], 0.0) > 0
-    if found.status == "inconsistent" or times[1] == math.inf or stranded:
-        return np.full(3, math.nan)
     if sample.limits[clock.daughter]:
         times[:2] = math.nan, 0.0
+    elif times[2] == math.inf and np.isnan(data).any():
+        # Near equilibrium unmeasured links could explain anything, but the clock starts without
+        # them. So the reading and its lower end are each dated as if they were exact.
+        exact = ip.Gaussian(relative=1e-9, response=noise.response)
+        for k, shift in enumerate((0.0, NormalDist().inv_cdf((1 + level) / 2))):
+            data[own] = max(data[own] - shift * _spread(sample, clock), 0.0)
+            end = ip.age(part.generator(), data, noise=exact)
+            times[k] = end.tau if end.upper < math.inf else math.inf
+    if not times[1] < math.inf or stranded:
+        return np.full(3, math.nan)
     if clock.initial is None:
         return times
     times -= _head_start(part, clock.initial)
@@ -106,6 +114,17 @@ def chronometer(sample: Sample, clock: Clock, level: float) -> Chronometer:
         status if upper < math.inf else "lower bound only",
         dict(sorted(budget.items(), key=lambda item: -item[1])) if running else {},
     )
+
+
+def _spread(sample: Sample, clock: Clock) -> float:
+    """The daughter's standard deviation, in atoms, if its nearest measured parent were exact."""
+    depth = np.where(clock.used, sample.chain.leads_to.sum(0), -1)
+    depth[clock.daughter] = -1
+    parent = depth.argmax()
+    if sample.limits[parent] or not sample.atoms[parent] > 0:
+        return float(sample.atoms[clock.daughter])
+    ratio = sample.atoms[clock.daughter] / sample.atoms[parent]
+    return math.hypot(*(sample.errors[:, clock.daughter] - ratio * sample.errors[:, parent]))
 
 
 def _head_start(part: Chain, initial: Reading) -> float:

@@ -190,6 +190,15 @@ def test_a_tabulated_chain_with_unmeasured_links():
     np.testing.assert_allclose([clock.age for clock in found.chronometers], 50, rtol=1e-6)
 
 
+def test_equilibrium_through_an_unmeasured_link():
+    # Beside a constant parent the activity ratio is (1 - x)**2 for these half-lives, x = 2**-days.
+    chain = line(A="1e9 y", B="1 d", C="0.5 d")
+    found = decay.age(chain, {"C/A": "1.01 ± 0.02 activity"}, level=TWO_SIGMA).to("d")
+    assert found.status == "lower bound only"
+    assert found.lower == pytest.approx(-math.log2(1 - math.sqrt(0.97)), rel=1e-6)
+    assert decay.age(chain, {"C/A": "1.2 ± 0.02 activity"}).status == "inconsistent"
+
+
 def test_a_daughter_below_its_detection_limit():
     found = decay.age(tc99m.CHAIN, {"Mo-99": "100 ± 0 MBq", "Tc-99m": "<50 ± 0 MBq"}).to("h")
     assert (found.status, found.lower) == ("upper bound only", 0)
