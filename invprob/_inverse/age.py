@@ -9,6 +9,7 @@ import numpy as np
 
 from invprob._inverse.ages.budget import rate_sensitivity, rate_sources
 from invprob._inverse.ages.finding import Finding, Status
+from invprob._inverse.ages.march import in_chunks
 from invprob._inverse.ages.result import Age
 from invprob._inverse.ages.solve import fast_route, find
 from invprob._inverse.problem import FIT_STATES, Problem, as_problem, require_fit_size
@@ -76,10 +77,16 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
 @jax.jit
 def _quick_age(Q: Any, p: Array) -> Age:
     """The fast route with the checks compiled in, as Python would take longer than a small age."""
-    problem = as_problem(Q, p, None)
-    tau, origin, state, status = fast_route(problem.with_rank(len(problem.batch)))
-    question = None if tau.ndim or problem.process.n > FIT_STATES else (Q, p, None, None)
-    states = problem.states
+
+    def checked_march(Q: Any, p: Array) -> tuple[Array, ...]:
+        problem = as_problem(Q, p, None)
+        return fast_route(problem.with_rank(len(problem.batch)))
+
+    # Checking a long stack of matrices chunk by chunk saves a pass through memory.
+    stacked = not isinstance(Q, Generator) and p.ndim == 2 and Q.shape == (*p.shape, p.shape[1])
+    tau, origin, state, status = in_chunks(checked_march, Q, p) if stacked else checked_march(Q, p)
+    question = None if tau.ndim or len(origin) > FIT_STATES else (Q, p, None, None)
+    states = getattr(Q, "states", None)
     return Age(
         tau, origin, state, status, tau, tau, question=question, states=states, channels=states
     )

@@ -8,6 +8,7 @@ States come first and the batch last, where small problems vectorise.
 
 from collections.abc import Callable
 from functools import reduce
+from math import prod
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ _DUST = 1e-12
 _LONE_SHIFT, _TIED_SHIFT = 3e-5, 3e-7
 _NEWTON_STEPS = 24
 _FEW_STATES, _UNROLLED_STATES = 8, 24
-_CHUNK_ENTRIES = 16_384
+_CHUNK_ENTRIES = 6144
 
 
 @jax.custom_batching.custom_vmap
@@ -38,37 +39,43 @@ def march(rates: Storage, loss: Array, p: Array) -> tuple[Array, ...]:
     The status is UNDECIDED where the slow route must take over; the age is then the root that was
     not trusted, or how far the march got.
     """
-    batch = np.broadcast_shapes(rates.batch, p.shape[:-1])
-    rank, size, n = len(batch), int(np.prod(batch)), p.shape[-1]
-    shared, width = int(np.prod(rates.batch)) == 1, max(size, 1)
-    if jax.default_backend() == "cpu":
-        # A chunk should stay in the cache.
-        entries = n if shared else rates.values.size // width + 8 * n
-        width = min(width, 256, max(1, _CHUNK_ENTRIES // entries // 8 * 8))
-    chunks = -(-size // width)
+    batch, n = np.broadcast_shapes(rates.batch, p.shape[:-1]), p.shape[-1]
 
-    def chunked(array: Array) -> Array:
-        own = array.shape[rank:]
-        rows = jnp.broadcast_to(array, batch + own).reshape(size, *own)
-        rows = jnp.pad(rows, [(0, chunks * width - size)] + [(0, 0)] * len(own))
-        return rows.reshape(chunks, width, *own)
+    def rows(array: Array) -> Array:
+        own = array.shape[len(batch) :]
+        return jnp.broadcast_to(array, batch + own).reshape(prod(batch), *own)
 
-    def one(chunk: Any) -> tuple[Array, ...]:
-        spectra, values, losses = (
-            (*chunk, rates.values[(0,) * rank], loss.reshape(1, n)) if shared else chunk
-        )
+    def chunk(p: Array, values: Array, loss: Array) -> tuple[Array, ...]:
         storage = rates.with_values(values)
-        tau, origin, state, status = _lanes(storage, (storage.row_sums() + losses).T, spectra.T)
+        tau, origin, state, status = _lanes(storage, (storage.row_sums() + loss).T, p.T)
         return tau, origin.T, state, status
 
-    def joined(part: Array) -> Array:
-        own = part.shape[2:]
-        return part.reshape(chunks * width, *own)[:size].reshape(batch + own)
+    if prod(rates.batch) == 1:
+        shared = rates.values[(0,) * len(batch)], loss.reshape(1, n)
+        found = in_chunks(lambda p: chunk(p, *shared), rows(p))
+    else:
+        found = in_chunks(chunk, rows(p), rows(rates.values), rows(loss))
+    return tuple(part.reshape(batch + part.shape[1:]) for part in found)
 
-    parts = [*map(chunked, (p,) if shared else (p, rates.values, loss))]
-    if chunks == 1:
-        return tuple(joined(part[None]) for part in one([part[0] for part in parts]))
-    return tuple(map(joined, jax.lax.map(one, parts)))
+
+def in_chunks(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function` of all rows, taken on a CPU in chunks that stay in the cache."""
+    size, entries = len(arrays[0]), max(prod(array.shape[1:]) for array in arrays)
+    width = min(256, max(1, _CHUNK_ENTRIES // entries // 8 * 8))
+    if size <= width or jax.default_backend() != "cpu":
+        return function(*arrays)
+
+    def part(k: Array) -> Any:
+        # The last chunk slides back to fit, which saves a padded copy of the input.
+        return function(
+            *(jax.lax.dynamic_slice_in_dim(array, k * width, width) for array in arrays)
+        )
+
+    def joined(parts: Array) -> Array:
+        whole = parts[:-1].reshape(-1, *parts.shape[2:])
+        return jnp.concatenate([whole, parts[-1, len(whole) + width - size :]])
+
+    return jax.tree.map(joined, jax.lax.map(part, jnp.arange(-(-size // width))))
 
 
 @march.def_vmap
@@ -213,4 +220,4 @@ def _grown(absolute: Callable[[Array], Array], error: Array, jumps: Array, steps
             x,
         )
 
-    return jax.lax.fori_loop(0, steps.max(), step, error)
+    return jax.lax.fori_loop(0, steps.max(initial=0), step, error)
