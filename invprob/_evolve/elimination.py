@@ -4,6 +4,8 @@ The matrix is M = diag(R 1 + leak) - R with R, leak >= 0. Its diagonal is never 
 states out leaves a smaller matrix of the same kind, and each pivot is the sum of what leaves its
 state (Grassmann, Taksar and Heyman). So every entry of a solution with a nonnegative right side
 is accurate relative to itself, however ill-conditioned M is. The diagonal of R is ignored.
+
+The one shortcut is for small blocks that are provably too well conditioned to need this care.
 """
 
 from typing import Any, NamedTuple

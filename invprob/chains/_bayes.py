@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from invprob._evolve.sampling import as_count
-from invprob._evolve.starts import as_law
+from invprob._evolve.starts import as_start
 from invprob._inverse import passes
-from invprob._inverse.evidence import as_likelihood, as_points
+from invprob._inverse.evidence import as_likelihood, lifted
 from invprob._inverse.moves import UNDERFLOW, Matrices, Moves, Stored
-from invprob._inverse.smoothing import LikeliestPath, Smoothed
+from invprob._inverse.scaling import DOUBT
+from invprob._inverse.smoothed import LikeliestPath, Smoothed
 from invprob._model.arrays import (
     Array,
     batch_shape,
@@ -20,7 +21,6 @@ from invprob._model.arrays import (
     real_array,
 )
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError
-from invprob._model.labels import States, state_set
 from invprob._model.matrices import in_batch
 from invprob.chains._powers import advance, as_steps
 from invprob.chains._transitions import Transitions
@@ -31,40 +31,24 @@ _MOST_KEPT = 2e7
 
 def smooth(chain: Transitions, prior: Any, likelihoods: Any, log: bool) -> Smoothed:
     """The law at each step, given a look at each."""
-    law, looks, states = _record(chain, prior, likelihoods, log)
+    law, looks, states, lift = _record(chain, prior, likelihoods, log)
     laws, increments = passes.smooth(law, looks, *_moves(chain, len(looks)), log_looks=log)
     laws, framed = (
         real_array(laws, "laws"),
         chain.framed or any(map(is_pandas, (prior, likelihoods))),
     )
     laws = namespace(laws).moveaxis(laws, 0, -2)
-    return Smoothed(laws, _total(increments), np.arange(len(looks)), states, framed)
+    return Smoothed(laws, _total(increments) - lift, np.arange(len(looks)), states, framed)
 
 
 def likeliest(chain: Transitions, prior: Any, likelihoods: Any, log: bool) -> LikeliestPath:
     """The likeliest path, given a look at each step."""
-    law, looks, states = _record(chain, prior, likelihoods, log)
+    law, looks, states, lift = _record(chain, prior, likelihoods, log)
     path, increments = passes.viterbi(law, looks, *_moves(chain, len(looks)), log_looks=log)
-    total, path = _total(increments), path if is_traced(path) else np.asarray(path)
+    total, path = _total(increments) - lift, path if is_traced(path) else np.asarray(path)
     xp = namespace(path, total)
     path = xp.moveaxis(xp.where(total > -np.inf, path, -1), 0, -1)
     return LikeliestPath(path, total, np.arange(len(looks)), states)
-
-
-def as_look(
-    chain: Transitions, states: States, observed: Any, among: Any, likelihood: Any
-) -> Array:
-    """What was seen, as a likelihood for each state."""
-    if sum(given is not None for given in (observed, among, likelihood)) != 1:
-        raise InputError(
-            "Say what was seen with one of observed= (a state), among= (a set of states) and "
-            "likelihood= (a number for each state)."
-        )
-    if observed is not None:
-        return as_points(observed, states, chain.n, "observed")
-    if among is not None:
-        return 1.0 * state_set(among, states, chain.n, "among")
-    return as_likelihood(likelihood, states, chain.n, "likelihood")[0]
 
 
 def posterior(chain: Transitions, law: Array, look: Array, steps: Any, at: Any) -> Array:
@@ -77,7 +61,7 @@ def posterior(chain: Transitions, law: Array, look: Array, steps: Any, at: Any) 
     if not chain.varies:
         weights = advance(chain, law, at) * advance(chain, look, last - at, left=False)
         evidence = weights.sum(-1, keepdims=True)
-        clear = evidence > UNDERFLOW / passes.DOUBT
+        clear = evidence > UNDERFLOW / DOUBT
         if is_traced(clear) or clear.all():
             return checked(weights / evidence, clear, str)
     return _step_by_step(chain, law, look, last, at)
@@ -94,22 +78,25 @@ def _step_by_step(chain: Transitions, law: Array, look: Array, last: Array, at: 
             "and there are too many steps for that. Allow for error in what was seen."
         )
     seen = np.arange(count).reshape(-1, *(1,) * len(shape)) == np.broadcast_to(last, shape)
-    looks = xp.where(seen[..., None], look, 1.0)
-    laws, increments = passes.smooth(law, looks, *_moves(chain, count))
+    looks = xp.where(seen[..., None], lifted(look)[0], 1.0)
+    laws, increments = passes.smooth(lifted(law)[0], looks, *_moves(chain, count))
     _total(increments)
     laws, index = real_array(laws, "laws"), np.broadcast_to(at, shape).astype(int)
     return namespace(laws).take_along_axis(laws, index[None, ..., None], axis=0)[0]
 
 
-def _record(chain: Transitions, prior: Any, likelihoods: Any, log: bool) -> tuple[Any, Any, States]:
-    law, states = as_law(prior, chain.states, chain.n, "prior")
+def _record(chain: Transitions, prior: Any, likelihoods: Any, log: bool) -> tuple[Any, ...]:
+    """The prior, the looks with time first, the labels, and the log of the factor put on them."""
+    law, states = as_start(prior, chain.states, chain.n, "prior")
     looks, states = as_likelihood(likelihoods, states, chain.n, "likelihoods", log=log)
     if looks.ndim < 2 or not looks.shape[-2]:
         raise InputError("likelihoods needs a row for each step, from step 0.")
     as_steps(looks.shape[-2] - 1, chain, "The number of steps between the looks")
     batch = batch_shape(P=chain.batch, prior=law.shape[:-1], likelihoods=looks.shape[:-2])
+    (law, raised), (looks, each) = lifted(law), (looks, 0.0) if log else lifted(looks)
     xp = namespace(looks)
-    return law, xp.moveaxis(xp.broadcast_to(looks, (*batch, *looks.shape[-2:])), -2, 0), states
+    looks = xp.moveaxis(xp.broadcast_to(looks, (*batch, *looks.shape[-2:])), -2, 0)
+    return law, looks, states, raised + each * len(looks)
 
 
 def _moves(chain: Transitions, looks: int) -> tuple[Any, Moves]:

@@ -17,7 +17,7 @@ from invprob._evolve.sampling import (
     table_of,
     walk,
 )
-from invprob._evolve.starts import as_law
+from invprob._evolve.starts import as_law, traced_positions
 from invprob._model.arrays import Array, as_key, batch_shape, checked, is_traced, namespace
 from invprob._model.errors import InputError
 from invprob._model.labels import States, label, positions, state_set
@@ -60,8 +60,7 @@ def as_array(states: Any) -> np.ndarray:
 def as_codes(path: Any, states: States, n: int) -> Array:
     """The positions of the states on a path, or on several of equal length; time is last."""
     if is_traced(path):
-        # Labels cannot be traced, so these are positions already.
-        return jnp.asarray(path)
+        return traced_positions(jnp.asarray(path), states, n, "The path")
     if isinstance(path, str) or not isinstance(path, Iterable):
         raise InputError(f"A path is a list of states, not {path!r}.")
     if not hasattr(path, "shape"):
@@ -80,11 +79,11 @@ def as_codes(path: Any, states: States, n: int) -> Array:
 
 
 def _checked_codes(chain: Transitions, path: Any, states: States) -> tuple[Array, Array]:
-    """The codes of a path, and a factor of one that is NaN if traced codes are out of range."""
+    """The codes of a path, and a factor of one that is NaN if a traced label is no state."""
     single(chain, "A path's probability or martingale")
     codes = as_codes(path, states, chain.n)
     as_steps(codes.shape[-1] - 1, chain, "The path's number of steps")
-    return codes, checked(1.0, ((codes >= 0) & (codes < chain.n)).all(-1), str)
+    return codes, checked(1.0, (codes >= 0).all(-1), str)
 
 
 def log_probability(chain: Transitions, path: Any, law: Array | None, states: States) -> Array:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from invprob._evolve.starts import as_law, as_start
-from invprob._inverse.smoothing import LikeliestPath, Smoothed
+from invprob._inverse.evidence import as_observation
+from invprob._inverse.smoothed import LikeliestPath, Smoothed
 from invprob._model.arrays import Array, is_traced, namespace
 from invprob.chains import _bayes, _paths
 from invprob.chains._powers import advance, as_steps, power
@@ -49,7 +50,7 @@ class Steps(Transitions):
 
         Args:
             path: The states at steps 0, 1, and so on.
-            start: The law of the first state. By default that state is given.
+            start: Weights for the first state, in any unit. By default that state is given.
             log: Return the logarithm, which a long path needs.
         """
         law, states = (None, self.states) if start is None else as_law(start, self.states, self.n)
@@ -106,7 +107,7 @@ class Steps(Transitions):
             ImpossibleError: The prior cannot lead to what was seen.
         """
         law, states = as_law(prior, self.states, self.n, "prior")
-        look = _bayes.as_look(self, states, observed, among, likelihood)
+        look = as_observation(observed, among, likelihood, states, self.n)[0]
         result = _bayes.posterior(self, law, look, steps, at)
         return labelled(self, result, prior, likelihood, index=None if is_traced(at) else at)
 
@@ -115,6 +116,7 @@ class Steps(Transitions):
 
         `likelihoods` has a row for each step from step 0: the probability of what was seen then,
         in each state, or with `log` its logarithm. A step with no look has a row of ones.
+        The prior's sum is a factor of the likelihood.
         """
         return _bayes.smooth(self, prior, likelihoods, log)
 

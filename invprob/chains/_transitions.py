@@ -22,6 +22,7 @@ from invprob._model.labels import States, as_states, label, like_input, position
 from invprob._model.layouts import scatter
 from invprob._model.matrices import checked_entries, in_batch, split_matrix
 from invprob._model.storage import Dense, Storage, from_edges
+from invprob._model.trees import Tree
 
 # A row may miss 1 by this much, and is then divided by its sum: ten printed digits pass.
 ROW_TOLERANCE = 1e-9
@@ -38,7 +39,7 @@ class Parts(NamedTuple):
     framed: bool = False
 
 
-class Transitions(eqx.Module):
+class Transitions(Tree):
     """P = `moves` + diag(`stay`). Then P - I is the generator whose rates are `moves`."""
 
     moves: Storage
@@ -47,8 +48,6 @@ class Transitions(eqx.Module):
     framed: bool = eqx.field(static=True)
     # Whether the first axis runs over the steps rather than over a batch.
     varies: ClassVar[bool] = False
-
-    __getattribute__ = object.__getattribute__  # As in `Storage`.
 
     @property
     def n(self) -> int:

@@ -147,3 +147,27 @@ def test_derivatives_of_the_law(steps):
 
     x = jnp.array([0.003, 0.001])
     assert_allclose(jax.jit(jax.hessian(ours))(x), jax.jit(jax.hessian(truth))(x), atol=1e-7)
+
+
+def test_a_subnormal_likelihood_is_not_impossible():
+    smoothed = Chain(P).smooth([2, 0, 0], [[1, 1, 1], [0, 2.0**-1060, 1]])
+    assert_allclose(smoothed.loglik, -1060 * np.log(2))
+
+
+def test_a_second_plain_call_compiles_nothing(compiles_nothing):
+    def ask(matrix, seed):
+        chain = Chain(matrix)
+        chain.simulate(5, 0, seed=seed), chain.smooth(START, np.ones((4, 3))), chain.summary()
+        ip.simulate(chain.generator, 0, 1.0 + seed, seed=seed)
+
+    ask(P, 0)
+    with compiles_nothing():
+        ask(OTHER, 1)
+
+
+def test_traced_states_are_labels_too():
+    chain = Chain(P, states=[3, 1, 2])
+    ask = jax.jit(lambda path: (chain.path_probability(path), chain.forward(path[0])))
+    probability, law = ask(np.array([1, 2]))
+    assert_allclose([probability, *law], [0.7, *P[1]])
+    assert all(np.isnan(result).all() for result in ask(np.array([0, 2])))
