@@ -85,7 +85,7 @@ class Absorber(NamedTuple):
         return total
 
     def spread(self, energy: Array) -> Array:
-        """The standard deviation of the depth, as if the layer of the stop went on to both sides."""
+        """The depth's standard deviation, as if the layer of the stop went on to both sides."""
         first = self.layers[0]
         if len(self.layers) == 1:
             return first.slowing.variance(energy) ** 0.5 / first.grams

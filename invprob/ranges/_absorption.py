@@ -1,6 +1,7 @@
 """Eqs. 22 and 23 with P(E0; t) taken from the absorption time of any generator."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,14 @@ from invprob._model.arrays import checked, is_traced
 from invprob._model.errors import ImpossibleError, InputError, LimitError
 from invprob._model.generator import as_generator
 from invprob._model.spectra import as_spectrum
-from invprob.ranges._histogram import Lines, as_histogram, energy_bins, unfolded, usual_bins
+from invprob.ranges._histogram import (
+    MOST_LINES,
+    Lines,
+    Unfolding,
+    as_histogram,
+    energy_bins,
+    usual_bins,
+)
 from invprob.ranges._observations import as_depths, as_edges
 from invprob.ranges._posterior import Likelihood, Posterior, as_result
 from invprob.ranges._quadrature import summarise
@@ -21,6 +29,7 @@ from invprob.ranges._unfolded import Unfolded
 
 # The most states times bins (or distinct ranges) for which the law is tabulated.
 MOST_ENTRIES = 10**7
+_SUBJECT = "From absorption times"
 
 
 class AbsorptionModel:
@@ -79,6 +88,8 @@ class AbsorptionModel:
 
         If the model has no `cells`, each state is a bin and no smoothness is assumed by default.
         """
+        if len(self._centres) > MOST_LINES:
+            raise LimitError(f"Unfolding takes up to {MOST_LINES:,} states; use wider cells.")
         data = as_histogram(counts, as_edges(edges, "edges"), background)
         response = self.response(data.edges)
         near = np.flatnonzero(self._moving & (response[:, data.counts > 0].sum(1) > 1e-4))
@@ -94,7 +105,7 @@ class AbsorptionModel:
         bins = energy_bins(energies, self.cells[shown[0]], self.cells[shown[-1] + 1])
         lines = Lines(self._centres, response, slice(near[0], near[-1] + 1))
         smooth = self._gridded if smooth is None else smooth
-        return unfolded(lines, data, bins, smooth, level, "", "", "From absorption times")
+        return Unfolding(lines, data, smooth, level).result(bins, "", "", _SUBJECT)
 
     def posterior(
         self, ranges: Any, *, prior: Any = None, beam: bool = False, level: float = 0.95
@@ -112,13 +123,10 @@ class AbsorptionModel:
         logs = np.log(np.maximum(density, 1e-300))
         if beam:
             logs, index = (np.bincount(index.ravel()) @ logs)[None], np.array(0)
-        ends = np.log(np.maximum(self.cells[[0, -1], None], 1e-12 * self.cells[-1]))
-        likelihood = Likelihood(
-            len(logs),
-            lambda rows, log_energy: self._between_centres(logs[rows], np.exp(log_energy)),
-            lambda rows, _: ends.repeat(len(rows), 1),
-        )
-        prior = as_density(prior, *np.exp(ends[:, 0]), "prior")
+        lowest, highest = max(self.cells[0], 1e-12 * self.cells[-1]), self.cells[-1]
+        window = partial(_everywhere, np.log([[lowest], [highest]]))
+        likelihood = Likelihood(len(logs), partial(_between_centres, self.cells, logs), window)
+        prior = as_density(prior, lowest, highest, "prior")
         found = summarise(*likelihood, prior, level)
         possible = (density * prior.masses(self.cells)).sum(1) > 1e-280
         if not possible.all() or (found.log_evidence == -np.inf).any():
@@ -126,16 +134,7 @@ class AbsorptionModel:
                 f"No energy that the prior allows stops at {distinct[possible.argmin()]:g}; check "
                 "the unit, or widen the prior."
             )
-        return as_result(found, likelihood, prior, index, None, level, "", "From absorption times")
-
-    def _between_centres(self, logs: np.ndarray, energy: np.ndarray) -> np.ndarray:
-        place = np.interp(energy, self._centres, np.arange(len(self._centres)))
-        place = np.broadcast_to(place, (len(logs), place.shape[1]))
-        left, right = (
-            np.take_along_axis(logs, k.astype(int), 1) for k in (np.floor(place), np.ceil(place))
-        )
-        inside = (energy >= self.cells[0]) & (energy <= self.cells[-1])
-        return np.where(inside, left + (right - left) * (place % 1), -np.inf)
+        return as_result(found, likelihood, prior, index, None, level, "", _SUBJECT)
 
     def _carried(self, values: np.ndarray, depths: np.ndarray) -> np.ndarray:
         """`expm(Q t) @ values` at rising depths t, each from the one before."""
@@ -156,3 +155,17 @@ class AbsorptionModel:
                 else np.asarray(pull(G, values, step))
             )
             yield values
+
+
+def _everywhere(ends: np.ndarray, rows: np.ndarray, _: float) -> np.ndarray:
+    return ends.repeat(len(rows), 1)
+
+
+def _between_centres(
+    cells: np.ndarray, logs: np.ndarray, rows: np.ndarray, log_energy: np.ndarray
+) -> np.ndarray:
+    energy = np.exp(log_energy)
+    place = np.interp(energy, (cells[1:] + cells[:-1]) / 2, np.arange(len(cells) - 1))
+    left, right = (logs[rows[:, None], k.astype(int)] for k in (np.floor(place), np.ceil(place)))
+    inside = (energy >= cells[0]) & (energy <= cells[-1])
+    return np.where(inside, left + (right - left) * (place % 1), -np.inf)

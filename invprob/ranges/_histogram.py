@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from invprob._inverse.readings import as_level
-from invprob._inverse.unmix import unmix
+from invprob._inverse.unmix import Unmixed, unmix
 from invprob._model.arrays import EPS
 from invprob._model.errors import ImpossibleError, LimitError
 from invprob._model.noise import Poisson
@@ -14,7 +14,7 @@ from invprob.ranges._observations import as_counts, as_edges, as_spread
 from invprob.ranges._shapes import evenly, fitting_shapes, separation
 from invprob.ranges._unfolded import MISFIT, Count, Unfolded
 
-MOST_ENERGY_BINS = 1000
+MOST_ENERGY_BINS, MOST_LINES = 1000, 4000
 # By default bins are this many standard deviations of the range wide, or wider to be this few.
 _USUAL_WIDTH, _USUAL_BINS = 1.5, 40
 # The deviance per count that a width off by 5% gives: no law of straggling is known much better.
@@ -64,64 +64,74 @@ def usual_bins(response: np.ndarray) -> np.ndarray:
     return evenly(separation(response), _USUAL_WIDTH, _USUAL_BINS)
 
 
-def unfolded(
-    lines: Lines, data: Histogram, edges: np.ndarray, smooth: bool, level: float, *labels: str
-) -> Unfolded:
-    """The fit, summed between `edges`. `labels` are the result's unit, range unit and subject."""
-    level, (nodes, response, grid) = as_level(level), lines
-    # Far from the data, a line that is all but unseen would be estimated at any size.
-    seen = response.sum(1) > _SEEN
-    seen[grid] = True
-    response = np.where(seen[:, None] & (response > _NEGLIGIBLE), response, 0.0)
-    if (stray := (data.counts > 0) & (response.max(0) + data.background == 0)).any():
-        at = stray.argmax()
-        raise ImpossibleError(
-            f"No energy of the model stops between {data.edges[at]:g} and {data.edges[at + 1]:g}, "
-            f"yet {data.counts[at]:g} particles did. Check the unit, leave the bin out, or give a "
-            "background."
-        )
-    shapes = fitting_shapes(response, nodes, grid, *data[1:]) if smooth else np.eye(len(nodes))
-    design, noise = shapes @ response, Poisson(background=data.background)
-    sharp = shapes.max(1) == 1
+class Unfolding:
+    """A histogram as a mix of shapes, whose amounts can be summed between any energies."""
 
-    def fit(edges: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
-        left, right, overlap = _shares(nodes, grid, edges)
-        # A line on an edge may be just to either side of it, so it comes twice, once for each.
-        twice = np.flatnonzero(sharp & (shapes @ (left != right).any(0) > 0))
-        sums = np.hstack(
-            [np.where(sharp, left @ shapes.T, overlap @ shapes.T), right @ shapes[twice].T]
-        )
-        rows = np.append(np.arange(len(shapes)), twice)
-        found = unmix(design[rows], data.counts, noise, level=level, sums=sums, intervals=False)
-        amounts = np.bincount(rows, found.estimate)
-        parts = (left + right) / 2 * ((amounts * sharp) @ shapes) + overlap * (
-            (amounts * ~sharp) @ shapes
-        )
-        return found, amounts @ design, parts
+    def __init__(self, lines: Lines, data: Histogram, smooth: bool, level: float) -> None:
+        self.level, self.data, (self.nodes, response, self.grid) = as_level(level), data, lines
+        # Far from the data, a line that is all but unseen would be estimated at any size.
+        seen = response.sum(1) > _SEEN
+        seen[self.grid] = True
+        response = np.where(seen[:, None] & (response > _NEGLIGIBLE), response, 0.0)
+        if (stray := (data.counts > 0) & (response.max(0) + data.background == 0)).any():
+            at = stray.argmax()
+            raise ImpossibleError(
+                f"No energy of the model stops between {data.edges[at]:g} and "
+                f"{data.edges[at + 1]:g}, yet {data.counts[at]:g} particles did. Check the unit, "
+                "leave the bin out, or give a background."
+            )
+        if smooth:
+            self.shapes = fitting_shapes(response, self.nodes, self.grid, *data[1:])
+        else:
+            self.shapes = np.eye(len(self.nodes))
+        self.design = self.shapes @ response
 
-    def between(lowest: float, highest: float) -> Count:
-        found, _, parts = fit(np.array([lowest, highest], dtype=float))
+    def between(self, lowest: float, highest: float) -> Count:
+        found, _, parts = self._fit(np.array([lowest, highest], dtype=float))
         return Count(float(parts.sum()), float(found.sum_lower[0]), float(found.sum_upper[0]))
 
-    found, signal, parts = fit(edges)
-    consistent = bool(found.consistent or found.misfit < _TOLERATED * data.counts.sum())
-    if not consistent:
-        warnings.warn(MISFIT, stacklevel=4)
-    estimate = parts.sum(1)
-    energy = parts @ nodes / np.where(estimate > 0, estimate, np.nan)
-    bounds = np.minimum(found.sum_lower, estimate), np.maximum(found.sum_upper, estimate)
-    histogram = data.edges, data.counts, signal + data.background
-    return Unfolded(
-        edges,
-        estimate,
-        *bounds,
-        energy,
-        *histogram,
-        consistent,
-        level,
-        *labels,
-        between,
-    )
+    def result(self, edges: np.ndarray, unit: str, range_unit: str, subject: str) -> Unfolded:
+        found, amounts, parts = self._fit(edges)
+        consistent = bool(found.consistent or found.misfit < _TOLERATED * self.data.counts.sum())
+        if not consistent:
+            warnings.warn(MISFIT, stacklevel=4)
+        estimate = parts.sum(1)
+        return Unfolded(
+            edges=edges,
+            estimate=estimate,
+            lower=np.minimum(found.sum_lower, estimate),
+            upper=np.maximum(found.sum_upper, estimate),
+            energy=parts @ self.nodes / np.where(estimate > 0, estimate, np.nan),
+            range_edges=self.data.edges,
+            counts=self.data.counts,
+            fitted=amounts @ self.design + self.data.background,
+            consistent=consistent,
+            level=self.level,
+            unit=unit,
+            range_unit=range_unit,
+            subject=subject,
+            _between=self.between,
+        )
+
+    def _fit(self, edges: np.ndarray) -> tuple[Unmixed, np.ndarray, np.ndarray]:
+        """The bounds of the bins, each shape's amount, and each node's count in each bin."""
+        shapes, sharp = self.shapes, self.shapes.max(1) == 1
+        left, right, overlap = _shares(self.nodes, self.grid, edges)
+        # A line on an edge may be just to either side of it, so it comes twice, once for each.
+        twice = np.flatnonzero(sharp & (shapes @ (left != right).any(0) > 0))
+        rows = np.append(np.arange(len(shapes)), twice)
+        once = np.where(sharp, left @ shapes.T, overlap @ shapes.T)
+        found = unmix(
+            self.design[rows],
+            self.data.counts,
+            Poisson(background=self.data.background),
+            level=self.level,
+            sums=np.hstack([once, right @ shapes[twice].T]),
+            intervals=False,
+        )
+        amounts = np.bincount(rows, found.estimate)
+        lines, ramps = (amounts * sharp) @ shapes, (amounts * ~sharp) @ shapes
+        return found, amounts, (left + right) / 2 * lines + overlap * ramps
 
 
 def _shares(nodes: np.ndarray, grid: slice, edges: np.ndarray) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ _SOFT_END = 0.95
 
 
 class Law(NamedTuple):
-    """range = mean + sd (1 - exp(-s z - s²/2)) / w for a standard normal z, with w² = exp(s²) - 1."""
+    """range = mean + sd (1 - exp(-s z - s²/2)) / w for a standard normal z; w² = exp(s²) - 1."""
 
     mean: Array
     sd: Array

@@ -227,6 +227,9 @@ class RangeModel:
         lowest, highest = self.limits
         return f"RangeModel({self._setup.subject}; {lowest:g} to {highest:g} {self.energy_unit})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_setup": self._setup, "_built": self._built}
+
     def tree_flatten(self) -> tuple[tuple[Setup], None]:
         # The curves are left out, so that a gradient lands on the density and on I.
         return (self._setup,), None

@@ -1,6 +1,7 @@
 """Eq. 23: the posterior of the initial energy, given where particles stopped."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,9 +23,9 @@ _SUMMARIES = ("mean", "sd", "mode", "median", "lower", "upper")
 
 
 class Likelihood(NamedTuple):
-    """`count` likelihoods of the energy, and where to look for each."""
+    """`rows` likelihoods of the energy, and where to look for each."""
 
-    count: int
+    rows: int
     log: LogLikelihood
     window: Window
 
@@ -32,9 +33,7 @@ class Likelihood(NamedTuple):
 def separate(curves: Slowing, stops: Stops) -> Likelihood:
     """Each particle has its own energy."""
     return Likelihood(
-        len(stops.exact),
-        lambda rows, log_energy: stops.loglik(curves, rows, log_energy),
-        lambda rows, z: stops.window(curves, rows, z),
+        len(stops.exact), partial(stops.loglik, curves), partial(stops.window, curves)
     )
 
 
@@ -49,47 +48,46 @@ def one_beam(curves: Slowing, stops: Stops, counts: np.ndarray, shared: Array) -
         _refuse_scatter(curves, stops, counts, curves.energy(mean))
         averaged = reweighted(curves, counts @ weights**2, counts @ weights**3, shared)
         return separate(averaged, plain_stops(mean, mean, blur))
-    joint = _product(curves, stops, counts)
+    joint = Likelihood(
+        1, partial(_product, curves, stops, counts), partial(_overlap, curves, stops)
+    )
     ends = np.exp(joint.window(np.arange(1), 12.0)[:, 0])
     found = summarise(*joint, Density(ends, np.array([1j, 1])), 0.5)
     _refuse_scatter(curves, stops, counts, found.mode[0])
     if not np.any(shared):
         return joint
-    cells = int(np.clip(2e7 / len(counts), 200, 2000))
-    return _shifted(curves, joint, np.linspace(found.start[0], found.end[0], cells + 1), shared)
+    # Tabulate the joint likelihood, and average it over the shared shift of the mean range.
+    cells = int(np.clip(2e7 / stops.low.place.size, 200, 2000))
+    log_edges = np.linspace(found.start[0], found.end[0], cells + 1)
+    logs = joint.log(np.arange(1), (log_edges[None, 1:] + log_edges[None, :-1]) / 2)
+    ranges, shift = np.exp(curves.mean.at_log(log_edges)), reweighted(curves, 1e-12, 1e-24, shared)
+    window = separate(shift, plain_stops(ranges[0], ranges[-1])).window
+    return Likelihood(1, partial(_shifted, shift, ranges, logs), window)
 
 
-def _product(curves: Slowing, stops: Stops, counts: np.ndarray) -> Likelihood:
-    everyone = np.arange(len(counts))
+def _product(
+    curves: Slowing, stops: Stops, counts: np.ndarray, _: np.ndarray, log_energy: np.ndarray
+) -> np.ndarray:
+    pieces = min(len(counts), 1 + stops.low.place.size * log_energy.size // _BLOCK)
+    total = np.zeros_like(log_energy)
+    for rows in np.array_split(np.arange(len(counts)), pieces):
+        total += counts[rows] @ np.maximum(stops.loglik(curves, rows, log_energy), -1e200)
+    return total
 
-    def log(_: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
-        parts = np.array_split(everyone, 1 + stops.low.place.size * log_energy.size // _BLOCK)
-        terms = (counts[p] @ np.maximum(stops.loglik(curves, p, log_energy), -1e200) for p in parts)
-        return sum(terms, np.zeros_like(log_energy))
 
-    def window(_: np.ndarray, z: float) -> np.ndarray:
-        starts, ends = stops.window(curves, everyone, z)
-        start, end = starts.max(), ends.min()
-        return np.array([[start], [end]] if start < end else [[starts.min()], [ends.max()]])
-
-    return Likelihood(1, log, window)
+def _overlap(curves: Slowing, stops: Stops, _: np.ndarray, z: float) -> np.ndarray:
+    starts, ends = stops.window(curves, np.arange(len(stops.exact)), z)
+    start, end = starts.max(), ends.min()
+    return np.array([[start], [end]] if start < end else [[starts.min()], [ends.max()]])
 
 
 def _shifted(
-    curves: Slowing, joint: Likelihood, log_edges: np.ndarray, shared: Array
-) -> Likelihood:
-    """`joint`, averaged over a normal shift of the mean range."""
+    shift: Slowing, ranges: np.ndarray, logs: np.ndarray, _: np.ndarray, log_energy: np.ndarray
+) -> np.ndarray:
     from scipy.special import logsumexp
 
-    logs = joint.log(np.arange(1), (log_edges[None, 1:] + log_edges[None, :-1]) / 2)
-    ranges = np.exp(curves.mean.at_log(log_edges))
-    shift = reweighted(curves, 1e-12, 1e-24, shared)
-
-    def log(_: np.ndarray, log_energy: np.ndarray) -> np.ndarray:
-        z = law_at(shift, log_energy.T).score(ranges)[0]
-        return logsumexp(logs + log_between(z[:, :-1], z[:, 1:]), axis=1)[None]
-
-    return separate(shift, plain_stops(ranges[0], ranges[-1]))._replace(log=log)
+    z = law_at(shift, log_energy.T).score(ranges)[0]
+    return logsumexp(logs + log_between(z[:, :-1], z[:, 1:]), axis=1)[None]
 
 
 def _refuse_scatter(curves: Slowing, stops: Stops, counts: np.ndarray, energy: Array) -> None:
@@ -160,22 +158,39 @@ def as_result(
     prior: Density,
     index: np.ndarray,
     labels: Any,
-    *told: Any,
+    level: float,
+    unit: str,
+    subject: str,
 ) -> Posterior:
-    """The rows `index` of `found`, as Series if there are `labels`. `told` are the static fields."""
-
-    def density(energy: np.ndarray) -> np.ndarray:
-        heights = prior.at(energy)
-        logs = likelihood.log(
-            np.arange(likelihood.count), np.log(np.where(heights > 0, energy, 1))[None]
-        )
-        ratio = np.exp(np.minimum(logs - found.log_evidence[:, None], 700))
-        return (ratio * heights)[index]
-
-    columns = [getattr(found, name)[index][()] for name in _SUMMARIES]
+    """The rows `index` of `found`, as Series if there are `labels`."""
+    columns = {name: getattr(found, name)[index][()] for name in _SUMMARIES}
     if labels is not None:
         import pandas as pd
 
-        columns = [pd.Series(column, index=labels) for column in columns]
-    extent = np.exp(np.stack([found.start, found.end], axis=-1))[index]
-    return Posterior(*columns, extent, *told, density)
+        columns = {name: pd.Series(column, index=labels) for name, column in columns.items()}
+    return Posterior(
+        **columns,
+        extent=np.exp(np.stack([found.start, found.end], axis=-1))[index],
+        level=level,
+        unit=unit,
+        subject=subject,
+        _density=partial(_density, likelihood.log, prior, found.log_evidence, index),
+    )
+
+
+def _density(
+    loglik: LogLikelihood,
+    prior: Density,
+    evidence: np.ndarray,
+    index: np.ndarray,
+    energy: np.ndarray,
+) -> np.ndarray:
+    heights = prior.at(energy)
+    log_energy = np.log(np.where(heights > 0, energy, 1.0))[None]
+    parts = np.array_split(
+        np.arange(len(evidence)), 1 + (len(evidence) - 1) * len(energy) // _BLOCK
+    )
+    logs = np.concatenate(
+        [loglik(rows, log_energy) - evidence[rows, None] for rows in parts if len(rows)]
+    )
+    return (np.exp(np.minimum(logs, 700)) * heights)[index]

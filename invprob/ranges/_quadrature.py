@@ -123,8 +123,8 @@ def _quantiles(
         start = 1 + (left + right - 2) / 24 - tilt
         share = 2 * target / (start + np.sqrt(np.maximum(start**2 + 4 * tilt * target, 1e-30)))
     else:
-        ends = (_energy_at(edges, cell, end) for end in (0.0, 1.0))
-        parts = prior.masses(np.linspace(*ends, _PARTS + 1, axis=-1)) + 1e-300
+        low, high = (_energy_at(edges, cell, end) for end in (0.0, 1.0))
+        parts = prior.masses(np.linspace(low, high, _PARTS + 1, axis=-1)) + 1e-300
         short = target[..., None] * parts.sum(-1, keepdims=True) - (parts.cumsum(-1) - parts)
         share = (np.clip(short, 0, parts) / parts).mean(-1)
     return np.clip(_energy_at(edges, cell, np.clip(share, -1, 2)), edges[:, :1], edges[:, -1:]).T

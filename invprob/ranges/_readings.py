@@ -142,5 +142,5 @@ class Stops(NamedTuple):
 
 def plain_stops(low: Array, high: Array, blur: Array = 0.0) -> Stops:
     """One stop that is already in equivalent g/cm²."""
-    ends = (Reading(*np.array([place, blur, 1.0]).reshape(3, 1, 1)) for place in (low, high))
-    return Stops(*ends, np.array([low == high]))
+    near, far = (Reading(*np.array([place, blur, 1.0]).reshape(3, 1, 1)) for place in (low, high))
+    return Stops(near, far, np.array([low == high]))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -24,7 +25,7 @@ MOST_LAYERS = 1000
 class Setup(eqx.Module):
     """Distinct materials, and for each layer its thickness and which of them it is made of."""
 
-    materials: tuple[Material | None, ...]
+    materials: tuple[Any, ...]  # a Material, or None where there is a table
     thickness: Array
     tables: tuple[RangeTable | None, ...] = eqx.field(static=True)
     order: tuple[int, ...] = eqx.field(static=True)
@@ -53,7 +54,7 @@ class Setup(eqx.Module):
 
     @property
     def names(self) -> list[str]:
-        return [(t or m).name for t, m in zip(self.tables, self.materials, strict=True)]  # type: ignore[union-attr]
+        return [(t or m).name for t, m in zip(self.tables, self.materials, strict=True)]
 
     @property
     def subject(self) -> str:
@@ -73,7 +74,8 @@ def as_setup(particle: Any, material: Any, unit: str, projected: bool, per_nucle
     if len(layers) > MOST_LAYERS:
         raise LimitError(f"There are {len(layers)} layers; the limit is {MOST_LAYERS}.")
     places: dict[Any, int] = {}
-    order, media = [], []
+    media: list[Material | RangeTable] = []
+    order = []
     for medium, _ in layers:
         key = (built_in_name(medium) or medium) if isinstance(medium, str) else id(medium)
         order.append(places.setdefault(key, len(places)))
@@ -95,7 +97,7 @@ def _as_medium(medium: Any, particle: Particle, unit: str) -> Material | RangeTa
     if isinstance(medium, str) and (built_in_name(medium) or not os.path.isfile(medium)):
         return Material.named(medium)
     if isinstance(medium, str | os.PathLike):
-        medium = read_table(medium, particle=particle)
+        medium = read_table(os.fspath(medium), particle=particle)
     if isinstance(medium, RangeTable) and medium.particle != particle:
         raise InputError(f"{medium.name} is for {medium.particle.name}s, not {particle.name}s.")
     if isinstance(medium, RangeTable) and medium.density is None and unit in BY_LENGTH:
@@ -165,14 +167,16 @@ def shared_variance(
     if scale:
         denser = [layer._replace(grams=layer.grams * (1 + step)) for layer in absorber.layers]
         variance += (scale * (Absorber(tuple(denser)).equivalent(depth)[0] - here) / step) ** 2
-    for k in np.flatnonzero(sigmas):
-        value = setup.materials[k].excitation_ev
-        moved = eqx.tree_at(
-            lambda s, k=k: s.materials[k].excitation_ev, setup, value + step * value
-        )
+    for k in np.flatnonzero(sigmas).tolist():
+        value = _excitation(k, setup)
+        moved = eqx.tree_at(partial(_excitation, k), setup, value + step * value)
         shift = absorber.law().mean(build(moved).energy(depth)) - here
         variance += (sigmas[k] * shift / (step * value)) ** 2
     return variance
+
+
+def _excitation(k: int, setup: Setup) -> Array:
+    return setup.materials[k].excitation_ev
 
 
 def _by_material(setup: Setup, excitation: Any) -> list[float]:

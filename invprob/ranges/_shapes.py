@@ -33,7 +33,7 @@ def evenly(place: np.ndarray, closest: float, most: int) -> np.ndarray:
 def fitting_shapes(
     response: np.ndarray, nodes: np.ndarray, grid: slice, counts: np.ndarray, background: np.ndarray
 ) -> np.ndarray:
-    """Shapes of mass one, a row each: lines outside `grid`, and on it the widest triangles that fit."""
+    """Rows of mass one: lines outside `grid`, and on it the widest triangles that fit."""
     place = separation(response)
     if len(nodes[grid]) < 3:
         return np.eye(len(nodes))

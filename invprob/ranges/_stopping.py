@@ -57,7 +57,7 @@ def corrections(material: Material, fit: dict[str, Any]) -> Corrections:
     numbers, masses, shares = np.array(material.elements).T
     weights = shares * numbers / masses / material.z_over_a
     ranks = np.arange(len(fit["elements"]))
-    place = np.interp(numbers, [int(number) for number in fit["elements"]], ranks)
+    place: Array = np.interp(numbers, [int(number) for number in fit["elements"]], ranks)
     blend = weights @ np.maximum(1 - np.abs(place[:, None] - ranks), 0)
     own = fit["materials"].get(material.name, {})
     proton, charge = (

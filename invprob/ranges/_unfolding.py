@@ -1,5 +1,6 @@
 """Eq. 22 for a range model, both ways: the grids of energy that a histogram of ranges calls for."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,14 @@ import numpy as np
 from invprob._model.arrays import checked
 from invprob._model.errors import InputError, LimitError
 from invprob.ranges._absorber import Absorber
-from invprob.ranges._histogram import Lines, as_histogram, energy_bins, unfolded, usual_bins
+from invprob.ranges._histogram import (
+    MOST_LINES,
+    Lines,
+    Unfolding,
+    as_histogram,
+    energy_bins,
+    usual_bins,
+)
 from invprob.ranges._observations import as_depths, as_edges, as_spread
 from invprob.ranges._readings import as_reading, near_interface
 from invprob.ranges._setup import Setup
@@ -58,7 +66,7 @@ def _layer_edges(setup: Setup) -> np.ndarray:
 
 def _spaced(knots: np.ndarray, step: np.ndarray, most: int) -> np.ndarray:
     """Points from the first knot to the last, `step` apart or as much more as `most` needs."""
-    count = np.append(0.0, np.cumsum(2 * np.diff(knots) / (step[1:] + step[:-1])))
+    count = _steps_to(knots, step)
     return np.interp(np.linspace(0, count[-1], int(min(count[-1] + 1, most)) + 1), count, knots)
 
 
@@ -108,13 +116,14 @@ class Stopping:
                 f"model's {lowest:g} to {highest:g}."
             ),
         )
-        knots = np.geomspace(*ends, 200)
+        knots = np.geomspace(ends[0], ends[1], 200)
         cells = _spaced(knots, self._spread(knots, 0.0) / self.curves.mean.slope(knots) / 8, 10**5)
-        cells = np.union1d(cells, density.knots if len(density.knots) < len(cells) + 4000 else [])
+        if len(density.knots) < len(cells) + MOST_LINES:
+            cells = np.union1d(cells, density.knots)  # keeps a few lines exactly where they are
         masses = density.masses(cells)
         held = np.flatnonzero(masses)
-        parts = np.array_split(held, 1 + held.size * self.edges.size // _BLOCK)
-        return sum(masses[p] @ self.response((cells[p] + cells[p + 1]) / 2) for p in parts)
+        parts = np.array_split(held, 1 + held.size * self.reading.place.size // _BLOCK)
+        return np.sum([masses[p] @ self._shares((cells[p] + cells[p + 1]) / 2) for p in parts], 0)
 
     def unfold(
         self, counts: Any, background: Any, energies: Any, smooth: bool, level: float
@@ -125,7 +134,7 @@ class Stopping:
         shown = self._shown(knots)
         edges = shown if energies is None else energy_bins(energies, *shown)
         marks = np.union1d(knots[[0, -1]], edges[(edges > knots[0]) & (edges < knots[-1])])
-        close = self._nodes(marks, knots, self._steps(knots, data.counts))
+        close = _nodes(marks, knots, self._steps(knots, data.counts))
         below, above = self._far(edges, close)
         nodes, grid = (
             np.concatenate([below, close, above]),
@@ -135,8 +144,8 @@ class Stopping:
         if energies is None:
             inside = (nodes >= shown[0]) & (nodes <= shown[1])
             edges = nodes[inside][usual_bins(response[inside])]
-        labels = self.setup.energy_unit, self.setup.unit, self.setup.subject
-        return unfolded(Lines(nodes, response, grid), data, edges, smooth, level, *labels)
+        unfolding = Unfolding(Lines(nodes, response, grid), data, smooth, level)
+        return unfolding.result(edges, self.setup.energy_unit, self.setup.unit, self.setup.subject)
 
     def _far(self, edges: np.ndarray, close: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A few energies below `close` and above it: the edges, and one in each factor of two."""
@@ -192,13 +201,15 @@ class Stopping:
             raise InputError("No count is within the model's energies; check the unit and edges.")
         return np.array([start, end])
 
-    @staticmethod
-    def _nodes(marks: np.ndarray, knots: np.ndarray, step: np.ndarray) -> np.ndarray:
-        """`marks`, and points between them that are at most `step` apart."""
-        count = np.append(0.0, np.cumsum(2 * np.diff(knots) / (step[1:] + step[:-1])))
-        places = np.interp(marks, knots, count)
-        between = [
-            np.linspace(a, b, int(b - a) + 2)[1:-1]
-            for a, b in zip(places, places[1:], strict=False)
-        ]
-        return np.union1d(marks, np.interp(np.concatenate(between), count, knots))
+
+def _nodes(marks: np.ndarray, knots: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """`marks`, and points between them that are `step` apart, unless those would be too many."""
+    count = _steps_to(knots, step)
+    count *= min(1.0, MOST_LINES / count[-1])
+    places = pairwise(np.interp(marks, knots, count))
+    between = [np.linspace(a, b, int(b - a) + 2)[1:-1] for a, b in places]
+    return np.union1d(marks, np.interp(np.concatenate(between), count, knots))
+
+
+def _steps_to(knots: np.ndarray, step: np.ndarray) -> np.ndarray:
+    return np.append(0.0, np.cumsum(2 * np.diff(knots) / (step[1:] + step[:-1])))

@@ -1,5 +1,7 @@
 """Eq. 23 against brute-force integration and an independent Monte Carlo."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -140,6 +142,16 @@ def test_a_beam_in_plates():
     denser = RangeModel("muon", [("iron", 2.04), ("polystyrene", 1.02)] * 5, unit="cm")
     shift = denser.posterior(stopped_in=[4, 5, 6], counts=counts, beam=True).mean - found.mean
     assert each.sd == pytest.approx(np.hypot(found.sd, shift), rel=0.03)
+
+
+def test_models_and_results_can_be_pickled():
+    WATER.range(100.0)
+    beam = STACK.posterior(stopped_in=[4, 5], beam=True, scale_sigma=0.01)
+    spectrum = STACK.unfold([0, 0, 50, 5, 60, 0, 0, 0, 0, 0])
+    model, beam_copy, spectrum_copy = pickle.loads(pickle.dumps((WATER, beam, spectrum)))
+    assert model.range(100.0) == WATER.range(100.0)
+    assert beam_copy.density(110) == beam.density(110) > 0
+    assert spectrum_copy.between(60, 90) == spectrum.between(60, 90)
 
 
 @pytest.mark.parametrize("trial", monte_carlo.TRIALS)

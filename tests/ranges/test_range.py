@@ -12,7 +12,7 @@ from invprob.ranges import MATERIALS, Material, RangeModel
 
 WATER = RangeModel("proton", "water")
 
-# Single figures in MeV and g/cm², from NIST's PSTAR and ASTAR and the PDG's and PUMAS's muon tables.
+# Single figures in MeV and g/cm², from PSTAR, ASTAR, and the muon tables of the PDG and PUMAS.
 STAR = [
     ("proton", "water", 1.0, 0.002458),
     ("proton", "water", 150.0, 15.77),

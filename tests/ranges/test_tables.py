@@ -115,7 +115,7 @@ def test_refusals(tmp_path, text, message):
 
 @given(
     st.lists(
-        st.tuples(st.integers(0, 1100), st.sampled_from(["0", "9", "-", "E", ".", ",", "|", "#", "\n"])),
+        st.tuples(st.integers(0, 1100), st.sampled_from("09-E.,|#\n")),
         max_size=4,
     )
 )

@@ -109,7 +109,7 @@ def test_absorption_times_unfold_to_the_states():
 
 
 def test_a_jump_kernel_plugs_in():
-    # Exponential losses of mean 1/2, at the rate 3: from E, the number of jumps is 1 + Poisson(2 E).
+    # Exponential losses of mean 1/2, at the rate 3: from E it takes 1 + Poisson(2 E) jumps.
     cells, rng = np.linspace(0, 30, 121), np.random.default_rng(4)
     Q = ip.kernels.jumps(
         cells, lambda x, x0: 6 * np.exp(-2 * abs(x - x0)) * (x < x0), boundary="absorbing"
