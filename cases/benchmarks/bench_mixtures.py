@@ -19,7 +19,7 @@ arguments <- commandArgs(TRUE)
 rows <- as.integer(arguments[2]); columns <- as.integer(arguments[3])
 numbers <- readBin(arguments[1], "double", rows * (columns + 1))
 w <- numbers[1:rows]; L <- matrix(numbers[-(1:rows)], rows, columns)
-invisible(mixsqp::mixsqp(L[1:min(rows, 50), ] + 1e-3, control = list(verbose = FALSE, maxiter.sqp = 2)))
+invisible(mixsqp::mixsqp(diag(3) + 0.1, control = list(verbose = FALSE)))
 seconds <- system.time(fit <- mixsqp::mixsqp(L, w, control = list(verbose = FALSE)))[["elapsed"]]
 cat(sprintf("%.6f %.17g", seconds, sum(w * log(L %*% (fit$x / sum(fit$x))))))
 """

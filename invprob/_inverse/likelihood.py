@@ -108,16 +108,18 @@ class _Problem:
     def solve(self, guess: np.ndarray | None) -> np.ndarray:
         w, b = self.w, self.b
         z, mu = self.begin(guess)
-        dual, vertex, stalls, best = w / mu, guess, 0, (np.inf, z)
+        vertex = np.zeros_like(z) if guess is None else guess
+        dual, stalls, last, best = w / mu, 0, np.inf, (np.inf, z)
         for _ in range(MOST_STEPS):
             ratio = w / mu
             gradient = 1 - self.pull(ratio)
             gap = max(abs(gradient @ z) + max(0.0, -gradient.min()), EPS)
             if gap <= GAP and not z[gradient > 1e-6].any():
                 return z
-            stalls = 0 if gap < best[0] / 2 or best[0] > WORST_GAP else stalls + 1
-            best = (gap, z) if gap < max(best[0], GAP) else best
-            if stalls == 3:
+            # A new column may raise the gap for a few steps, which is no stall while it falls again.
+            stalls = 0 if gap < best[0] / 2 else stalls + (1 if gap < last / 2 else 3)
+            best, last = (gap, z) if gap < max(best[0], GAP) else best, gap
+            if stalls >= 12 and best[0] <= WORST_GAP:
                 break
             # Linearising dual * mu = w, rather than dual = w / mu, lets a mean that a step took
             # too low recover at once. Plain Newton only doubles it in each step.
@@ -155,7 +157,7 @@ class _Problem:
         return z, mu
 
     def model_minimum(
-        self, z: np.ndarray, weight: np.ndarray, gradient: np.ndarray, gap: float, start: Any
+        self, z: np.ndarray, weight: np.ndarray, gradient: np.ndarray, gap: float, start: np.ndarray
     ) -> np.ndarray:
         """The z + d >= 0 at which gradient @ d + |weight B d|² / 2 is least.
 
@@ -177,7 +179,7 @@ class _Problem:
         bordered.flat[:: size + 2] *= 1 + 20 * size * EPS
         bordered[-1, -1] *= 2
         lower = np.linalg.cholesky(bordered)[:, :-1]
-        vertex, start = np.zeros(n), None if start is None else start[free]
+        vertex, start = np.zeros(n), start[free]
         vertex[free] = least_squares(lower[:-1].T, z[free] @ lower[:-1] - lower[-1], start)
         return vertex
 

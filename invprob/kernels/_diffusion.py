@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from invprob._evolve.systems import host_or_compiled
 from invprob._model.arrays import Array, checked, concrete, namespace, real_array
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator, assemble
@@ -69,7 +70,7 @@ def diffusion(
         down, up, error = _axis_rates(
             grid,
             axis,
-            ends,
+            ends[0] == "periodic",
             _field(drift, "drift", grid, axis),
             _field(diffusivity, "diffusivity", grid, axis),
             CONVENTIONS[convention],
@@ -96,6 +97,8 @@ class _Faces(NamedTuple):
     just_below: np.ndarray
     just_above: np.ndarray
     distance: np.ndarray
+    outer: np.ndarray  # -1 and 1 at the ends, unless they are joined
+    widths: np.ndarray  # of the cells
 
 
 def _faces(edges: np.ndarray, periodic: bool) -> _Faces:
@@ -103,60 +106,66 @@ def _faces(edges: np.ndarray, periodic: bool) -> _Faces:
     below, above = np.arange(-1, n) % n, np.arange(n + 1) % n
     low, high = (edges[1:] - INSIDE * widths)[below], (edges[:-1] + INSIDE * widths)[above]
     distance = (widths[below] + widths[above]) / 2
+    outer = np.zeros(n + 1, np.int8)
     if not periodic:
+        outer[[0, -1]] = -1, 1
         # The density is zero at an absorbing edge, half a cell from the last centre.
         below[0], above[-1], low[0], high[-1] = 0, n - 1, high[0], low[-1]
         distance[[0, -1]] = widths[[0, -1]] / 2
-    return _Faces(below, above, low, high, distance)
+    return _Faces(below, above, low, high, distance, outer, widths)
 
 
 def _axis_rates(
     grid: Grid,
     axis: int,
-    ends: tuple[str, str],
+    periodic: bool,
     drift: Callable[[np.ndarray], Array],
     diffusivity: Callable[[np.ndarray], Array],
     share: float,
 ) -> tuple[Array, Array, AxisError]:
     """Each cell's rates through its lower and its upper face, and their error."""
-    edges, n = grid[axis], len(grid[axis]) - 1
-    faces, widths = _faces(edges, ends[0] == "periodic"), np.diff(edges)
-
-    def shaped(vector: np.ndarray) -> np.ndarray:
-        return along(vector, axis, len(grid))
-
-    def pick(values: Array, start: int, stop: int) -> Array:
-        return values[(slice(None),) * axis + (slice(start, stop),)]
-
+    edges = grid[axis]
+    faces = _faces(edges, periodic)
     # One call for each function: every new shape costs a function in jax.numpy a compilation.
     points = np.concatenate([faces.just_below, faces.just_above, midpoints(edges)])
-    v, D = drift(points), diffusivity(points)
-    xp, distance = namespace(v, D), shaped(faces.distance)
-    weight = shaped(widths[faces.below] / (widths[faces.below] + widths[faces.above]))
-    low, high, middle = pick(D, 0, n + 1), pick(D, n + 1, 2 * n + 2), pick(D, 2 * n + 2, 3 * n + 2)
-    with np.errstate(over="ignore", invalid="ignore"):
-        v = weight * pick(v, 0, n + 1) + (1 - weight) * pick(v, n + 1, 2 * n + 2)
-        mixed = weight * high + (1 - weight) * low
-        D = xp.where(mixed > 0, low * (high / xp.where(mixed > 0, mixed, 1.0)), mixed)
-        # D' as D (log D)' makes the rest state D^-share exact, even across layers.
-        outer, place = ends[0] != "periodic", shaped(np.arange(n + 1))
-        low = xp.where(outer & (place == 0), D, middle.take(faces.below, axis))
-        high = xp.where(outer & (place == n), D, middle.take(faces.above, axis))
-        plain = (low == 0) | (high == 0) | (outer & (place % n == 0))
-        logs = xp.log(xp.where(plain, 1.0, high)) - xp.log(xp.where(plain, 1.0, low))
-        v = v - share * xp.where(plain, high - low, D * logs) / distance
-        downward, upward = _fluxes(v, D / distance)
-        down, up = pick(downward, 0, n) / shaped(widths), pick(upward, 1, n + 1) / shaped(widths)
-        variance = (downward + upward) * distance
-        swift = abs(v) * distance > 1e-3 * D
-        lag = xp.where(swift, abs(variance / 2 - D) / xp.where(swift, abs(v), 1.0), 0.0)
-        variance, v, lag = ((pick(a, 0, n) + pick(a, 1, n + 1)) / 2 for a in (variance, v, lag))
-        scheme = Scheme(variance, down + up, drift=v, diffusivity=middle, lag=lag)
+    down, up, scheme = _scheme(drift(points), diffusivity(points), faces, axis, share)
     down, up = (
         checked(rates, rates < 1e300, lambda _: "The rates are not finite; rescale x or the time.")
         for rates in (down, up)
     )
-    return down, up, AxisError(edges, scheme, shape_of(grid), axis, not outer)
+    return down, up, AxisError(edges, scheme, shape_of(grid), axis, periodic)
+
+
+@host_or_compiled
+def _scheme(
+    v: Array, D: Array, faces: _Faces, axis: int, share: float
+) -> tuple[Array, Array, Scheme]:
+    """The rates, from coefficients just below the faces, just above them, and at the centres."""
+    xp, n = namespace(v, D, faces.widths), len(faces.widths)
+    v, D = xp.moveaxis(v, axis, -1), xp.moveaxis(D, axis, -1)
+    weight = faces.widths[faces.below] / (faces.widths[faces.below] + faces.widths[faces.above])
+    low, high, middle = xp.split(D, [n + 1, 2 * n + 2], axis=-1)
+    v = weight * v[..., : n + 1] + (1 - weight) * v[..., n + 1 : 2 * n + 2]
+    # Two half cells in series: the harmonic mean.
+    mixed = weight * high + (1 - weight) * low
+    D = xp.where(mixed > 0, low * (high / xp.where(mixed > 0, mixed, 1.0)), mixed)
+
+    # D' as D (log D)' makes the rest state D^-share exact, even across layers.
+    low = xp.where(faces.outer < 0, D, middle[..., faces.below])
+    high = xp.where(faces.outer > 0, D, middle[..., faces.above])
+    plain = (low == 0) | (high == 0) | (faces.outer != 0)
+    logs = xp.log(xp.where(plain, 1.0, high)) - xp.log(xp.where(plain, 1.0, low))
+    v = v - share * xp.where(plain, high - low, D * logs) / faces.distance
+    downward, upward = _fluxes(v, D / faces.distance)
+    down, up = downward[..., :-1] / faces.widths, upward[..., 1:] / faces.widths
+
+    variance, swift = (downward + upward) * faces.distance, abs(v) * faces.distance > 1e-3 * D
+    lag = xp.where(swift, abs(variance / 2 - D) / xp.where(swift, abs(v), 1.0), 0.0)
+    variance, v, lag = ((a[..., :-1] + a[..., 1:]) / 2 for a in (variance, v, lag))
+    down, up, variance, v, middle, lag = (
+        xp.moveaxis(a, -1, axis) for a in (down, up, variance, v, middle, lag)
+    )
+    return down, up, Scheme(variance, down + up, drift=v, diffusivity=middle, lag=lag)
 
 
 def _fluxes(v: Array, conductance: Array) -> tuple[Array, Array]:

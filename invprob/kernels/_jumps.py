@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from invprob._model.arrays import Array, checked, is_traced, namespace, real_array
-from invprob._model.errors import InputError, LimitError
+from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob._model.generator import Generator, assemble
 from invprob.kernels._error import AxisError, KernelError, Scheme
 from invprob.kernels._grid import as_ends, as_grid, frozen, midpoints
-from invprob.kernels._quadrature import remainder, to_cells, to_neighbour
+from invprob.kernels._quadrature import by_brute_force, remainder, to_cells, to_neighbour
 from invprob.kernels._rate import Rate
 
 MOST_PAIRS = 40_000_000
@@ -22,6 +22,8 @@ GROWTH = 1.2
 HORIZON = 1e5
 # On a ring, jumps are followed for this many turns; longer ones land evenly.
 TURNS = 2
+# A grid is too coarse for the rate if its nodes miss this share of the jumps.
+UNRESOLVED = 0.1
 # Rates that fill less than this share of the matrix are stored sparse.
 SPARSE_SHARE = 0.1
 
@@ -37,7 +39,8 @@ def jumps(
     Args:
         edges: The n + 1 increasing edges of the cells.
         rate: R(x | x0), a function of two arrays. It is also asked about x beyond the grid;
-            there, NaN or a negative value means that no jump lands.
+            there, NaN or a negative value means that no jump lands, and so does a formula that
+            never falls off below zero, if the grid is not negative.
         boundary: What becomes of a jump past an end, or a (lower, upper) pair. With "reflecting"
             it stops in the end cell, with "absorbing" it is the generator's `loss`, and with
             "periodic" it comes round from the other end.
@@ -61,9 +64,11 @@ def jumps(
     band = min(int((np.searchsorted(line, edges[1:] + reach) + 2 - first).max()), len(line) - 1)
     _check_pairs(n * band)
     targets = np.minimum(first, len(line) - 1 - band)[:, None] + np.arange(band)
-    rates, added = _integrated(Rate(rate, edges, reach), line, sources, targets)
+    density = Rate(rate, edges, reach)
+    rates, added = _integrated(density, line, sources, targets)
+    rates = _resolved(rates, density, line, sources, targets)
     if reach == np.inf:
-        G = _from_rows(rates, outer, ends)
+        G = _from_rows(rates, line, outer, ends)
     else:
         G = _from_band(rates, targets - offset, ends)
     # Jumps past the far end of the grid are no wider, for the spectrum, than the grid.
@@ -107,6 +112,9 @@ def _extended(edges: np.ndarray, periodic: bool, reach: float) -> tuple[np.ndarr
         )
     if not abs(line).max() < 1e150:
         raise InputError("The grid or the reach spans too many orders of magnitude; rescale x.")
+    if edges[0] > 0 > line[0] and not periodic:
+        # A positive variable's rate changes its form at zero, so an edge goes there.
+        line[np.argmin(abs(line[:outer]))] = 0.0
     return line, outer + int(turns) * n, outer
 
 
@@ -141,13 +149,32 @@ def _integrated(
     return rates, added
 
 
-def _from_rows(rates: Array, outer: int, ends: tuple[str, str]) -> Generator:
+def _resolved(
+    rates: Array, rate: Rate, line: np.ndarray, sources: np.ndarray, targets: np.ndarray
+) -> Array:
+    """`rates`, provided that in a few rows the nodes have neither missed a peak nor hit one."""
+    rows = len(sources) * np.arange(1, 4) // 4
+    ours, far = frozen(rates[rows]), abs(targets[rows] - sources[rows, None]) > 1
+    missed = ((by_brute_force(rate, line, sources[rows], targets[rows]) - ours) * far).sum()
+    return checked(
+        rates,
+        ~(abs(missed) > UNRESOLVED * ours.sum() + 1e-12 * frozen(rates).max()),
+        lambda _: "The rate has a peak that is much narrower than the cells; use finer cells.",
+        AccuracyError,
+    )
+
+
+def _from_rows(rates: Array, line: np.ndarray, outer: int, ends: tuple[str, str]) -> Generator:
     """From the rates to every cell of the extended line."""
     n, xp = len(rates), namespace(rates)
     matrix, loss = rates[:, outer:-outer].reshape(n, -1, n).sum(1), 0.0
     sides = (rates[:, outer - 1 :: -1], 0, "below"), (rates[:, -outer:], n - 1, "above")
     for (beyond, cell, side), end in zip(sides, ends, strict=True):
         past = beyond.sum(-1) + remainder(beyond[:, -2], beyond[:, -1])
+        if side == "below" and line[outer] >= 0 and end != "periodic":
+            # A formula that never falls off below zero was meant for a positive variable.
+            positive = (rates[:, :outer] * (line[:outer] >= 0)).sum(-1)
+            past = xp.where((past == np.inf).any(), positive, past)
         past = checked(
             past,
             past != np.inf,

@@ -104,6 +104,14 @@ def to_neighbour(rate: Rate, line: np.ndarray, sources: np.ndarray) -> tuple[Arr
     return total * other, moment / xp.where(frozen(total) > 0, frozen(total), 1.0)
 
 
+def by_brute_force(rate: Rate, line: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> Array:
+    """What `to_cells` gives, from many more points and with no derivative: a check on it."""
+    widths = np.diff(line)
+    x0 = line[sources, None] + widths[sources, None] * (np.arange(5) + 0.5) / 5
+    x = line[targets, None] + widths[targets, None] * (np.arange(48) + 0.5) / 48
+    return rate.probe(x[:, None], x0[..., None, None]).mean((1, 3)) * widths[targets]
+
+
 def remainder(before: Array, last: Array) -> Array:
     """What follows two terms of a geometric series: infinite if they do not fall off."""
     xp = namespace(before, last)

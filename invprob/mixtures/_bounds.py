@@ -48,7 +48,7 @@ class Bounds(Result):
 def profile(
     likelihoods: np.ndarray, counts: np.ndarray, weights: np.ndarray, sums: np.ndarray, level: float
 ) -> Bounds:
-    """The intervals of `sums @ w` about the optimum `weights`; an entry of `sums` may be infinite."""
+    """The intervals of `sums @ w` about the optimum `weights`; `sums` may hold infinities."""
     allowed = allowed_misfit(1, as_level(level)) / 2
     rows = sums.reshape(-1, len(weights))
     lower, upper = (

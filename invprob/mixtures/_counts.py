@@ -74,8 +74,9 @@ class PoissonFamily(Family):
         if self.truncated[1] < np.inf:
             rates = np.append(rates, rates[-1] * np.exp(np.cumsum(0.01 * 1.03 ** np.arange(150))))
         low, high = self.limits
+        high = high if high < np.inf else max(rates[-1], 2 * low)
         inside = rates[(rates > low + 1e-6 * low) & (rates < high * (1 - 1e-6))]
-        return np.unique([low, *inside, high if high < np.inf else max(rates[-1], 2 * low)])
+        return np.unique(np.linspace(low, high, 16) if len(inside) < 8 else [low, *inside, high])
 
     def is_unbounded(self) -> bool:
         return self.limits[1] == np.inf
@@ -158,8 +159,8 @@ def _as_family(values: Any, exposure: Any, truncated: Any, rate_bounds: Any) -> 
     values, exposure = real_array(values, "values"), real_array(exposure, "exposure")
     if values.ndim != 1 or exposure.shape not in ((), values.shape):
         raise InputError(
-            f"values has shape {values.shape} and exposure {exposure.shape}; give a list of counts, "
-            "with one exposure for all or one for each."
+            f"values has shape {values.shape} and exposure {exposure.shape}; give a list of "
+            "counts, with one exposure for all or one for each."
         )
     values = checked(
         values,

@@ -57,14 +57,27 @@ class DurationFamily(Family):
         padded = np.pad(times, (0, -len(times) % size), mode="edge").reshape(-1, size)
         return np.concatenate([push(self.G, self.start, batch) for batch in padded])[: len(times)]
 
-    def scan(self, seen: np.ndarray) -> np.ndarray:
-        fastest = float(np.max(self.G.exit_rates)) or 1.0
-        times = np.append(0.0, 2.0 ** np.arange(-6, CHUNK - 7) / fastest)
-        if not self.is_unbounded():
+    def _doublings(self) -> np.ndarray:
+        """Times that double from well before the first jump until nothing more can happen."""
+        first = 1 / 64 / (float(np.max(self.G.exit_rates)) or 1.0)
+        times = np.zeros(1)
+        while True:
+            times = np.append(times, first * 2.0 ** np.arange(CHUNK))
+            spectra = self._spectra(times)
+            if not self.counts_lost and not (alive := spectra.sum(-1) > 1e-200).all():
+                times = times[alive]
+                break
+            before, last = self._observed(spectra[-2:]).T
+            growing = (last > 1.5 * before + 1e-200).any() or abs(last - before).sum() > 1e-9
+            if not growing or times[-1] > min(self.longest, 1e250) or len(times) > 3 * CHUNK:
+                break
+            first = 2 * times[-1]
+        if self.longest < times[-1]:
             times = np.append(times[times < 0.9 * self.longest], self.longest)
-        spectra = self._spectra(times)
-        if not self.counts_lost:
-            times = times[spectra.sum(-1) > 1e-200]
+        return times
+
+    def scan(self, seen: np.ndarray) -> np.ndarray:
+        times = self._doublings()
         table = self.likelihoods(times)[seen]
         if self.is_unbounded():
             # Nothing tells apart the durations that have reached equilibrium.

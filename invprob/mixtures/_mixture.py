@@ -92,8 +92,9 @@ class Mixture(Result):
     def headline(self) -> str:
         if np.ndim(self.loglik):
             return f"{np.size(self.loglik)} mixtures"
+        atoms = np.count_nonzero(self.weights)
         return (
-            f"A mixture of {np.count_nonzero(self.weights)} {self.family.name}s; log-likelihood "
+            f"{atoms} {self.family.name}{'s' * int(atoms != 1)}; log-likelihood "
             f"{self.loglik:.10g}, within {self.gap:.1g} of the maximum"
         )
 

@@ -64,9 +64,10 @@ def search(
     counts, total = counts[seen], counts.sum()
     table = family.likelihoods(scan)[seen]
     if not (possible := table.max(1) > 1e-290).all():
+        name = np.asarray(family.labels())[seen][np.argmin(possible)]
         raise ImpossibleError(
             f"No {family.name} from {scan[0]:g} to {scan[-1]:g} can give the observation "
-            f"{np.asarray(family.labels())[seen][np.argmin(possible)]}. Check it, or widen the model."
+            f"{name}. Check it, or widen the range."
         )
     # To start: a thin scan, and the best parameter of each observation that it serves badly.
     first = np.arange(0, len(scan), 16)
@@ -100,13 +101,11 @@ def _peaks(scan: np.ndarray, scanned: np.ndarray) -> np.ndarray:
 
     if len(scan) < 6:
         return scan
-    place = np.arcsinh((scan - scan[0]) / (scan[1] - scan[0]))
-    curve = PPoly.from_spline(make_interp_spline(place, scanned / scanned.max(), 5))
+    curve = PPoly.from_spline(make_interp_spline(scan / scan[-1], scanned / scanned.max(), 5))
     turns = curve.derivative().roots(extrapolate=False)
-    turns = np.append(turns[curve(turns, 2) < 0], place[[0, -1]])
-    peaks = np.clip(scan[0] + np.sinh(turns) * (scan[1] - scan[0]), scan[0], scan[-1])
-    peaks[-2:] = scan[[0, -1]]
-    return np.union1d(peaks[curve(turns) * scanned.max() > 1 - 1e-9], scan[scanned.argmax()])
+    turns = turns[(curve(turns, 2) < 0) & (curve(turns) * scanned.max() > 1 - 1e-9)]
+    nodes = np.append(scan[[0, -1]][scanned[[0, -1]] > 1 - 1e-9], scan[scanned.argmax()])
+    return np.union1d(np.clip(turns * scan[-1], scan[0], scan[-1]), nodes)
 
 
 def _merged(

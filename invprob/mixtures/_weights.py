@@ -118,10 +118,11 @@ def _as_table(likelihoods: Any, frequencies: Any, log: bool) -> tuple[Array, Arr
             f"likelihoods has shape {table.shape}; use at most {MOST_UNKNOWNS:,} components, or "
             "group the observations into that many rows."
         )
-    if is_pandas(likelihoods) and is_pandas(frequencies):
-        if not frequencies.index.equals(likelihoods.index):
-            rows = as_states(likelihoods.index)
-            frequencies, _ = aligned(frequencies, rows, len(table), "frequencies")
+    labelled = is_pandas(likelihoods) and is_pandas(frequencies)
+    if labelled and not frequencies.index.equals(likelihoods.index):
+        frequencies, _ = aligned(
+            frequencies, as_states(likelihoods.index), len(table), "frequencies"
+        )
     counts, xp = as_counts(frequencies, len(table), "frequencies"), namespace(table)
     if xp is np and not log and table.min() >= 0:
         with np.errstate(over="ignore"):

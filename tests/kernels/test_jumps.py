@@ -78,6 +78,12 @@ def test_mass_that_leaves_is_lost_or_kept_in_the_end_cell():
     assert (kept.matrix - lossy.matrix)[:-1, -1] == pytest.approx(lossy.loss[:-1])
 
 
+def test_an_energy_cannot_fall_below_zero():
+    edges = np.geomspace(1e-3, 1, 61)
+    G = kernels.jumps(edges, lambda E, E0: (E < E0) / E0, boundary="absorbing")
+    assert G.loss == pytest.approx(1e-3 * np.diff(np.log(edges)) / np.diff(edges), rel=1e-5)
+
+
 def test_a_ring_gathers_every_turn():
     edges = np.linspace(0, 2 * np.pi, 101)
     G = kernels.jumps(edges, lambda x, x0: np.exp(-abs(x - x0) / 2), boundary="periodic")
@@ -160,6 +166,7 @@ def test_sums_and_products_go_by_label():
         (5, lambda x, x0: x - x0, {}, "not negative"),
         (5, lambda x, x0: np.sqrt(x - x0), {}, "is nan"),
         (5, lambda x, x0: np.ones(3), {}, "one number for each point"),
+        (20, lambda x, x0: stats.norm.pdf(x - x0, 0.21, 0.001), {}, "narrower than the cells"),
         (5, 2.0, {}, "a function"),
         (5, bell, {"reach": 0}, "positive length"),
         (5, bell, {"reach": 1e300, "boundary": "periodic"}, "limit"),

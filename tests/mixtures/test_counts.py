@@ -51,6 +51,11 @@ def test_one_value_is_one_atom(value):
         assert fit.loglik * 1e20 == pytest.approx(stats.poisson.logpmf(value, value))
 
 
+def test_atoms_are_exact_near_zero_and_between_close_bounds():
+    assert mixtures.fit_poisson([0, 1], [3213, 1]).support == pytest.approx([1 / 3214])
+    assert mixtures.fit_poisson([1, 2], rate_bounds=(1.49, 1.52)).support == pytest.approx([1.5])
+
+
 def test_zero_truncation_in_closed_form():
     fit = mixtures.fit_poisson([2], [10], truncated=(1, None))
     assert fit.support == pytest.approx([2 + special.lambertw(-2 * np.exp(-2)).real])

@@ -95,6 +95,13 @@ def test_two_durations_are_recovered_from_their_spectrum():
     assert 3.3 < mean.lower < 3.4 < mean.upper < 3.5
 
 
+def test_durations_are_found_on_every_time_scale():
+    G = ip.Generator.from_rates({(0, 1): 1e9, (1, 2): 1e-12})
+    counts = np.array([5, 30, 65])
+    fit = mixtures.fit_duration(G, {0: 1}, counts)
+    assert fit.loglik == pytest.approx(counts @ np.log(counts / 100), abs=1e-8)
+
+
 def test_lost_particles_tell_the_duration():
     def fit(rate):
         return mixtures.fit_duration(ip.Generator([[-rate]], lossy=True), [1], [30], lost=70)
