@@ -172,7 +172,8 @@ def counts() -> Row:
         return -optimize.minimize(cost, start, jac=True, method="L-BFGS-B", **options).fun
 
     row = compare("fit.counts, 8 ratings", lambda: fit.counts(table), "SciPy L-BFGS-B", theirs)
-    row.note = f"the peer has no errors; its log-likelihood is {theirs() - fit.counts(table).loglik:+.0e} off"
+    gap = theirs() - fit.counts(table).loglik
+    row.note = f"the peer gives no errors; its log-likelihood is {gap:+.0e} from ours"
     return row
 
 

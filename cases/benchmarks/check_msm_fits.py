@@ -1,4 +1,4 @@
-"""Check the fits against those of R's msm and ctmcd: `python -m cases.benchmarks.check_msm_fits DIR`.
+"""Check our fits against R's msm and ctmcd: `python -m cases.benchmarks.check_msm_fits DIR`.
 
 DIR holds fits.json, with the optima that those packages found, and their data sets as CSV files
 (in R: `write.csv(msm::cav, "cav.csv", row.names = FALSE)`). The data are under the GPL, and are

@@ -62,7 +62,7 @@ def read_counts(file: Path) -> tuple[np.ndarray, Any]:
 def panel_model(
     file: Path, columns: dict[str, Any], formulas: dict[str, Any], options: dict[str, Any]
 ) -> PanelModel:
-    """The model of the panel in `file`. `columns` and `formulas` hold the options that name columns."""
+    """The model of the panel in `file`. `columns` and `formulas` are options that name columns."""
     table = read_table(file, columns["subject"], columns["time"], columns["state"])
     if options["transitions"] is None:
         seen = sorted(set(table.text(columns["state"], blank=True)) - {""})
@@ -100,7 +100,7 @@ def _values(table: Table, name: str) -> np.ndarray:
 
 
 def _labels(table: Table, name: str, labels: list[str] | None) -> np.ndarray:
-    """The column as text. Unless it is one of `labels`, "NA" is missing and "2.0" stands for "2"."""
+    """The column as text. Unless it is one of `labels`, "NA" is missing and "2.0" means "2"."""
     which, cells = pd.factorize(table.text(name, blank=True))
 
     def meaning(cell: str) -> str | None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from invprob._model.errors import InputError
+from invprob._model.progress import progress
 from invprob.cli._report import Report
-from invprob.cli._terminal import progress
 
 
 def _option(text: str, form: str | None = None) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from invprob._evolve.intervals import FEW_CASES
 from invprob._inverse.passes import pack
 from invprob._model.arrays import Array
 from invprob.fit._scheme import Scheme, Sighting
@@ -17,7 +18,7 @@ from invprob.fit._visits import Visits
 # A block's working arrays should stay in the processor's cache.
 PAIRS_PER_BLOCK = 4096
 VECTOR_ENTRIES_PER_BLOCK = 1600
-MATRIX_ENTRIES_PER_BLOCK = 2**13
+MATRIX_ENTRIES_PER_BLOCK = 2**15
 
 
 class Pairs(NamedTuple):
@@ -92,7 +93,8 @@ def pair_blocks(visits: Visits, design: np.ndarray, scheme: Scheme) -> list[Pair
     weight = np.bincount(kind, visits.weight[after])
     order = np.argsort(case[example], kind="stable")
     rows_that_fit = VECTOR_ENTRIES_PER_BLOCK * len(order) // (scheme.n * len(case_example))
-    rows = min(_roomy(len(order), 1024), _roomy(rows_that_fit, 128), PAIRS_PER_BLOCK)
+    rows = _roomy(len(order), 64 if len(order) <= 64 else 1024)
+    rows = min(rows, _roomy(rows_that_fit, 128), PAIRS_PER_BLOCK)
     fewest = scheme.n * (1 if len(design) == 1 else 4)
     parts = np.array_split(order, -(-len(order) // rows))
     cases = max(_roomy(np.ptp(case[example[part]]) + 1, fewest) for part in parts)
@@ -129,12 +131,14 @@ def chain_blocks(
     lengths = np.diff(np.flatnonzero(first), append=len(visits))
     slots, _ = pack(lengths, max(1, len(visits) // max(32, int(lengths.max()))))
     height = _roomy(len(slots), 48)
-    lanes = max(1, MATRIX_ENTRIES_PER_BLOCK // (height * scheme.n**2))
+    case, case_example = groups(*design)
+    # Many cases mean a table of powers for each visit.
+    entries = MATRIX_ENTRIES_PER_BLOCK // (1 if len(case_example) <= FEW_CASES else 4)
+    lanes = max(1, entries // (height * scheme.n**2))
     slots = np.pad(
         slots, [(0, height - len(slots)), (0, -slots.shape[1] % lanes)], constant_values=-1
     )
     parts = np.split(slots, slots.shape[1] // lanes, axis=1)
-    case, case_example = groups(*design)
     # An interval has the rates of the visit that starts it.
     case = np.where(first, case, np.roll(case, 1))
     found = [np.unique(case[part], return_inverse=True) for part in parts]

@@ -135,8 +135,8 @@ def _read(
     states = as_states(states, counts.shape[-1]) or tuple(range(counts.shape[-1]))
     for table, i, j in np.argwhere(~((counts >= 0) & (counts < 1e100)))[:1]:
         raise InputError(
-            f"The count from state {states[i]!r} to state {states[j]!r} is {counts[table, i, j]:g}; "
-            "it must be finite and not negative."
+            f"The count from state {states[i]!r} to state {states[j]!r} is "
+            f"{counts[table, i, j]:g}; it must be finite and not negative."
         )
     intervals = np.asarray(real_array(1.0 if interval is None else interval, "interval"))
     if (

@@ -58,7 +58,7 @@ class Unknowns(NamedTuple):
     def with_positive(
         self, values: np.ndarray, names: Any, valid: Callable[[np.ndarray], bool]
     ) -> "Unknowns":
-        """With `names` positive; by default, the parameters that are not `valid` if just below 0."""
+        """With `names` positive; by default, those that are not `valid` if just below 0."""
         entries, each = self._entries(), np.eye(len(values), dtype=bool)
         if names is None:
             below = -1e-6 * np.where(values == 0, 1.0, abs(values))
@@ -103,7 +103,7 @@ class Unknowns(NamedTuple):
 
 
 class Scan:
-    """A search over magnitudes and signs. `jumps(theta)` is the largest rate times the longest time.
+    """A search over magnitudes and signs. `jumps(theta)` is the largest rate times the last time.
 
     Far too few or too many jumps put a guess on a plateau, where a gradient shows no way.
     """
@@ -115,7 +115,7 @@ class Scan:
         self.theta, self._best = theta, np.fmax(loglik(theta), -np.inf)
 
     def run(self, count: int) -> np.ndarray:
-        """The best point found by scaling the first `count` entries, together and then each alone."""
+        """The best point from scaling the first `count` entries, together and then each alone."""
         each = np.eye(len(self.theta), dtype=bool)[:count]
         for which in [each.any(0), *each] if 1 < count <= MOST_SCANNED else [each.any(0)]:
             origins = [self.theta]

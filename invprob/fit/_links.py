@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-# The logarithm that stands for zero: its exponential is exactly 0, and no arithmetic turns it to NaN.
+# The logarithm that stands for zero: its exponential is exactly 0, yet it is finite.
 NEVER = -1000.0
 
 

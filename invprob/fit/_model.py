@@ -10,7 +10,7 @@ import numpy as np
 from invprob._model.arrays import Array, real_array
 from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob.fit._links import NEVER
-from invprob.fit._optimise import FLAT, GAIN, Optimum, Point, Progress, maximise
+from invprob.fit._optimise import FLAT, GAIN, Optimum, Point, Progress, Sketch, maximise
 
 MOST_PARAMETERS = 1000
 # A parameter that moved this far (a factor of 7) into a flat region was chasing a boundary.
@@ -98,12 +98,12 @@ class Model(abc.ABC):
     def point(self, x: np.ndarray, second: bool) -> Point:
         """The likelihood in the optimiser's units, where the parameters are `x * scale`."""
         value, gradient, hessian = self.derivatives(x * self.scale, second)
-        information = None
-        if second:
-            information = (
-                -(hessian + hessian.T) / (2 * self.unit) * self.scale * self.scale[:, None]
-            )
+        information = self._information(hessian) if second else None
         return Point(x, value / self.unit, gradient * self.scale / self.unit, information)
+
+    def sketch(self) -> Sketch | None:
+        """A cheap estimate of `Point.information`, if the exact one is costly."""
+        return None
 
     def search(self, progress: Progress | None = None) -> Optimum:
         """The best maximum from the starting values, with vanished rates at exactly zero."""
@@ -113,9 +113,9 @@ class Model(abc.ABC):
                 "fitted. Is a covariate that should be a number being read as text?"
             )
         report = progress and (lambda step, value: progress(step, value * self.unit))
-        best = maximise(self.point, self.start / self.scale, report)
+        best = maximise(self.point, self.start / self.scale, report, self.sketch())
         for start in self.other_starts(self._troubled(best)):
-            other = maximise(self.point, start / self.scale, report)
+            other = maximise(self.point, start / self.scale, report, self.sketch())
             margin = 1e4 * GAIN * (int(best.converged) - int(other.converged) + 0.5)
             if other.point.finite and not other.point.value <= best.point.value + margin:
                 best = other
@@ -129,6 +129,9 @@ class Model(abc.ABC):
     def revived(self, x: np.ndarray) -> np.ndarray:
         """`x` with its exact zeros, which have no gradient, at 1e-5 of their starting values."""
         return np.where(x * self.scale == NEVER, self.start / self.scale - 12.0, x)
+
+    def _information(self, hessian: np.ndarray) -> np.ndarray:
+        return -(hessian + hessian.T) / (2 * self.unit) * self.scale * self.scale[:, None]
 
     def _troubled(self, found: Optimum) -> bool:
         """Whether the search failed, or sent some parameter off to infinity."""

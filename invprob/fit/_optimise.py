@@ -36,6 +36,8 @@ class Point(NamedTuple):
 
 # (x, whether the Hessian is wanted) -> the point.
 Evaluate = Callable[[np.ndarray, bool], Point]
+# x -> a cheap estimate of the information.
+Sketch = Callable[[np.ndarray], np.ndarray]
 Progress = Callable[[int, float], None]
 
 
@@ -65,7 +67,7 @@ class _Bowl:
 
     @property
     def unclear(self) -> bool:
-        """Whether an axis may be a bent ridge, whose false curvature is as large as the gradient."""
+        """Whether an axis may be a bent ridge, which the gradient lends a false curvature."""
         return bool(((self.sizes > self.flat) & (self.sizes < 30 * abs(self.slopes).max())).any())
 
     def step(self, radius: float) -> tuple[np.ndarray, float]:
@@ -84,26 +86,31 @@ class _Bowl:
         return point._replace(x=point.x + self.axes @ moves, value=point.value + gain)
 
 
-def maximise(evaluate: Evaluate, x: np.ndarray, progress: Progress | None = None) -> Optimum:
-    """The local maximum that is reached from `x`."""
-    here = evaluate(x, True)
+def maximise(
+    evaluate: Evaluate,
+    x: np.ndarray,
+    progress: Progress | None = None,
+    sketch: Sketch | None = None,
+) -> Optimum:
+    """The local maximum that is reached from `x`. `sketch` may stand in for early Hessians."""
+    here = evaluate(x, sketch is None)
     if not here.finite or not len(x):
-        return Optimum(here, here.finite)
-    curvature, radius, age, polishes, far = _exact(here), 1.0, 0, 4, True
+        return Optimum(evaluate(x, True), here.finite)
+    curvature = _exact(here) if sketch is None else sketch(x)
+    radius, age, polishes, far = 1.0, 0, 4, True
     for steps in range(MOST_STEPS):
         if progress is not None:
             progress(steps, here.value)
         bowl, stuck = _Bowl(here, curvature), radius < 1e-9
-        stale = age >= STEPS_BETWEEN_HESSIANS or (far and bowl.gain < NEAR)
+        arrived, far = far and bowl.gain < NEAR, far and bowl.gain >= NEAR
+        if arrived and sketch is not None:
+            curvature, age = sketch(here.x), 0
+            continue
+        stale = arrived or age >= STEPS_BETWEEN_HESSIANS
         if here.information is None and (bowl.settled or stuck or stale):
             if not (here := evaluate(here.x, True)).finite:
                 break
-            curvature, age, radius, far = (
-                _exact(here),
-                0,
-                max(radius, 0.1),
-                far and bowl.gain >= NEAR,
-            )
+            curvature, age, radius = _exact(here), 0, max(radius, 0.1)
             continue
         if stuck:
             break

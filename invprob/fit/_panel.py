@@ -17,12 +17,15 @@ from invprob.fit._covariates import Design
 from invprob.fit._likelihood import Form, Structure, chain_increments, chain_states
 from invprob.fit._links import NEVER, linked
 from invprob.fit._model import Model
-from invprob.fit._optimise import Progress
+from invprob.fit._optimise import Progress, Sketch
 from invprob.fit._panel_fit import PanelFit
 from invprob.fit._parameters import Coefficients, Parameters
 from invprob.fit._scheme import Scheme, Sighting
 from invprob.fit._sums import BlockSum
 from invprob.fit._visits import Columns, as_table, read_visits
+
+# Far from the maximum of a large panel, one block in this many shows the curvature well enough.
+THINNING = 6
 
 
 class PanelModel(Model):
@@ -134,6 +137,11 @@ class PanelModel(Model):
 
     def derivatives(self, theta: np.ndarray, second: bool) -> tuple[float, np.ndarray, Any]:
         return self._sum.derivatives(theta, second)
+
+    def sketch(self) -> Sketch | None:
+        if len(self._sum.blocks) < 4 * THINNING:
+            return None
+        return lambda x: self._information(self._sum.derivatives(x * self.scale, True, THINNING)[2])
 
     def reported(self, theta: np.ndarray) -> np.ndarray:
         return self.parameters.reported(theta)
@@ -292,8 +300,8 @@ class PanelModel(Model):
             self.table.refuse(
                 row,
                 f"{column} is {self.table.cell(column, row)}, which is impossible given the "
-                "subject's earlier visits and the model. Correct the row, or allow more transitions, "
-                "misclassifications or initial states.",
+                "subject's earlier visits and the model. Correct the row, or allow more "
+                "transitions, misclassifications or initial states.",
                 ImpossibleError,
             )
 

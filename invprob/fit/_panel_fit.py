@@ -7,7 +7,7 @@ import pandas as pd
 
 from invprob._model.errors import InputError, LimitError
 from invprob._model.spectra import as_time
-from invprob.fit._prevalence import Cohort, Prevalence, observed_counts
+from invprob.fit._prevalence import Cohort, Prevalence, observed
 from invprob.fit._rates_fit import RatesFit
 from invprob.fit._result import labelled
 from invprob.fit._simulate import replicate
@@ -60,12 +60,12 @@ class PanelFit(RatesFit):
             raise LimitError(f"There are {len(times)} times; give at most {MOST_TIMES}.")
         laws, path = model.hidden_states(self.theta)
         recorded = np.where(visits.code < model.scheme.n, visits.code, -1)
-        counts = observed_counts(model, path if model.sighting.family else recorded, times)
-        cohort, subjects = Cohort(model, laws, times), counts.sum(1)
+        shares, subjects = observed(model, path if model.sighting.family else recorded, times)
+        cohort = Cohort(model, laws, times)
         columns = self._uncertainty.predicted(
             cohort.expected, "logit", self._level(level), cohort.roughly
         )
-        columns["observed"] = counts / np.where(subjects > 0, subjects, np.nan)[:, None]
+        columns["observed"] = shares
         index = pd.Index(times, name="time")
         tables = labelled(columns, index, self._axis())
         return Prevalence("Prevalence", **tables, subjects=pd.Series(subjects, index))

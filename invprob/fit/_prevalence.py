@@ -19,9 +19,8 @@ class Prevalence(Estimates):
 
     Attributes:
         estimate: The share that the fit expects, with `se`, `lower` and `upper`.
-        observed: The share last seen in each state, of the subjects who are still followed or
-            have been absorbed.
-        subjects: The number of those subjects.
+        observed: The share last seen in each state, corrected for those who have dropped out.
+        subjects: The number who are still followed, and not absorbed.
     """
 
     observed: Any
@@ -32,27 +31,41 @@ class Prevalence(Estimates):
         return self._long("observed", "estimate", "se", "lower", "upper")
 
 
-def observed_counts(model: Any, states: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The weight of the subjects last seen in each state, (times, states); `times` are sorted."""
-    visits, n = model.visits, model.scheme.n
-    since = visits.time - visits.time[visits.opening]
-    latest = np.maximum.accumulate(
-        np.where((states >= 0) | visits.first, np.arange(len(states)), 0)
-    )
-    states = states[latest]
+def observed(model: Any, states: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share of each state at the sorted `times`, and the weight of the subjects still followed.
+
+    `states` is -1 where a visit shows no one state. Counting the absorbed beside the followed
+    would overstate them as others drop out, so their share is the Aalen-Johansen estimate.
+    """
+    visits, n, absorbing = model.visits, model.scheme.n, model.scheme.absorbing
+    told = (states >= 0) | visits.first
+    states = states[np.maximum.accumulate(np.where(told, np.arange(len(states)), 0))]
+    since, ended = visits.time - visits.time[visits.opening], absorbing[states] & (states >= 0)
     # Times that differ by rounding, as after a change of origin, are the same time.
     slack = 1e-12 * abs(visits.time).max()
     begin = np.searchsorted(times, since - slack)
-    final = np.where(
-        model.scheme.absorbing[states], len(times), np.searchsorted(times, since + slack)
-    )
-    end, seen = np.where(visits.last, final, np.roll(begin, -1)), states >= 0
+    end = np.where(visits.last, np.searchsorted(times, since + slack), np.roll(begin, -1))
+    live = (states >= 0) & ~ended
     enter, leave = (
-        np.bincount((at * n + states)[seen], visits.weight[seen], (len(times) + 1) * n)
+        np.bincount((at * n + states)[live], visits.weight[live], (len(times) + 1) * n)
         for at in (begin, end)
     )
     counts = (enter - leave).reshape(-1, n).cumsum(0)[:-1]
-    return np.where(counts > 1e-12 * visits.weight.sum() / len(states), counts, 0.0)
+    counts = np.where(counts > 1e-9 * model.unit, counts, 0.0)
+
+    # Each subject's exit: the first visit of a final stay in an absorbing state, or else the last.
+    exits = np.maximum.accumulate(
+        np.where(visits.first | ~(ended & np.roll(ended, 1)), np.arange(len(states)), 0)
+    )[visits.last]
+    exits = exits[np.lexsort((~ended[exits], since[exits] - slack * ended[exits]))]
+    weight = visits.weight[exits]
+    hazard = ended[exits] * weight / weight[::-1].cumsum()[::-1]
+    lost = hazard * np.cumprod(np.append(1.0, 1 - hazard[:-1]))
+    cells = begin[exits] * n + np.maximum(states[exits], 0)
+    absorbed = np.bincount(cells, lost, (len(times) + 1) * n).reshape(-1, n).cumsum(0)[:-1]
+    followed, alive = counts.sum(1), 1 - absorbed.sum(1)
+    each = np.where(alive > 1e-12, alive / np.where(followed > 0, followed, np.nan), 0.0)
+    return absorbed + counts * each[:, None], followed
 
 
 class Cohort:

@@ -157,7 +157,7 @@ def _walk(
         if (jumps := jumps + int(jump.sum())) > MOST_JUMPS:
             break
     raise LimitError(
-        f"The rates are so fast that there are over {MOST_JUMPS_PER_SUBJECT:,} jumps for a subject, "
+        f"The rates make over {MOST_JUMPS_PER_SUBJECT:,} jumps for a subject, "
         f"or {MOST_JUMPS:,} in all; merge the states between which they run."
     )
 

@@ -208,8 +208,8 @@ class SnapshotModel(Model):
         """The earliest snapshot, flattened a little so that no amount starts at zero."""
         if n > MOST_UNKNOWN_AMOUNTS:
             raise LimitError(
-                f"An unknown initial spectrum may have {MOST_UNKNOWN_AMOUNTS} states, not {n}; give "
-                "initial as a function of a few parameters."
+                f"An unknown initial spectrum may have {MOST_UNKNOWN_AMOUNTS} states, not {n}; "
+                "give initial as a function of a few parameters."
             )
         noise, data = self.measured
         seen = np.maximum(np.asarray(data)[np.argmin(times)], 0.0)

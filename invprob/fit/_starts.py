@@ -77,7 +77,7 @@ def _crude_rates(visits: Visits, states: np.ndarray, scheme: Scheme) -> np.ndarr
     pair = states[before] * n + states[after]
     counts = np.bincount(pair, weight, n * n).reshape(n, n)
     time = np.bincount(pair, weight * (visits.time[after] - visits.time[before]), n * n)
-    # A move counts once for each step of its shortest ways, and its time is shared among their states.
+    # A move counts for each step of its shortest ways, and its time is shared among their states.
     i, j, reachable = scheme.sources, scheme.targets, np.isfinite(distance)
     on_way = reachable & (distance.T[i, :, None] + 1 + distance[j, None, :] == distance)
     ways = on_way.sum(0) / np.maximum(distance, 1)

@@ -24,7 +24,8 @@ from invprob.fit._likelihood import (
 
 # Rates usually end above their crude values, and a change of plan costs a compilation.
 HEADROOM = 1.6
-_THREADS = min(os.cpu_count() or 1, 8)
+# Spare threads keep the cores busy while others wait for the interpreter.
+_THREADS = min((os.cpu_count() or 1) + 2, 8)
 
 
 class BlockSum:
@@ -48,21 +49,22 @@ class BlockSum:
         rates = self.model.layout.coefficients(theta).rates
         return [function(theta, b, self.model, self.form(rates, b)) for b in self.blocks]
 
-    def derivatives(self, theta: np.ndarray, second: bool) -> tuple[float, np.ndarray, Any]:
-        """The log-likelihood, its gradient, and its Hessian if `second`."""
-        rates, paired = (
-            self.model.layout.coefficients(theta).rates,
-            isinstance(self.blocks[0], Pairs),
-        )
+    def derivatives(
+        self, theta: np.ndarray, second: bool, every: int = 1
+    ) -> tuple[float, np.ndarray, Any]:
+        """The value, the gradient and, if `second`, the Hessian; `every` thins the blocks."""
+        rates, paired = self.model.layout.coefficients(theta).rates, type(self.blocks[0]) is Pairs
         program, x = (pair_derivatives, rates) if paired else (chain_derivatives, theta)
-        model, blocks = self._on_device
+        (model, blocks), chosen = self._on_device, range(0, len(self.blocks), every)
 
         def work(k: int) -> list[np.ndarray]:
             parts = program(x, second, blocks[k], model, self.form(rates, self.blocks[k]))
             return [np.asarray(part) for part in parts]
 
         with np.errstate(invalid="ignore", over="ignore"):
-            value, gradient, hessian = _total(work, len(blocks))
+            value, gradient, hessian = (
+                len(blocks) / len(chosen) * part for part in _total(work, chosen)
+            )
             if paired:
                 acts = self.model.layout.index.rates.reshape(-1, 1) == np.arange(len(theta))
                 gradient = gradient.ravel() @ acts
@@ -89,16 +91,16 @@ class BlockSum:
             return float(load(rates, block, self.model.edges))
 
 
-def _total(work: Callable[[int], list[np.ndarray]], count: int) -> list[np.ndarray]:
+def _total(work: Callable[[int], list[np.ndarray]], chosen: range) -> list[np.ndarray]:
     """The sum of `work(k)` over the blocks, in order. A block is too small to use two cores."""
 
     def add(parts: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
         return functools.reduce(lambda a, b: [x + y for x, y in zip(a, b, strict=True)], parts)
 
-    if count == 1:
-        return work(0)
+    if len(chosen) == 1:
+        return work(chosen[0])
     with ThreadPoolExecutor(_THREADS) as pool:
-        return add(pool.map(work, range(count)))
+        return add(pool.map(work, chosen))
 
 
 @functools.partial(jax.jit, static_argnames="form")

@@ -90,7 +90,7 @@ class Uncertainty:
         return columns
 
     def _retreat(self, k: int, direction: float, fall: float) -> np.ndarray:
-        """`theta` with entry k moved back from its boundary until the likelihood falls by `fall`."""
+        """`theta` with entry k moved back from its boundary until the fit is `fall` worse."""
         x, step, bracketed = self._model.revived(self.x), 2.0 * direction, False
         far = self.start[k] / self.scale[k] + 4.0 * direction
         while abs(step) > 0.01 and (far - x[k]) * direction > 0:
@@ -113,7 +113,7 @@ class Uncertainty:
 def differentiated(
     function: Function, x: np.ndarray, scale: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`function(x * scale)` and its Jacobian in `x`, by central differences: nothing is compiled."""
+    """`function(x * scale)` and its Jacobian in `x`, by central differences."""
     step, count = 1e-5, len(x)
     points = (x + step * np.vstack([np.zeros(count), np.eye(count), -np.eye(count)])) * scale
     values = np.concatenate([function(points[k : k + 64]) for k in range(0, len(points), 64)])

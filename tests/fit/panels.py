@@ -1,5 +1,7 @@
 """Simulated panels, and a likelihood written with SciPy that shares no code with the package."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 from scipy.linalg import expm
@@ -50,10 +52,10 @@ def factors(visits, generator, look=seen, first=(1, 1, 1), cuts=(), dead=3):
     """A subject's likelihood as a vector times matrices. `generator(row, time)` gives the rates."""
     rows = list(visits.itertuples())
     steps = []
-    for before, row in zip(rows, rows[1:], strict=False):
+    for before, row in pairwise(rows):
         ends = [before.time, *(cut for cut in cuts if before.time < cut < row.time), row.time]
         step = np.eye(3)
-        for start, stop in zip(ends, ends[1:], strict=False):
+        for start, stop in pairwise(ends):
             Q = generator(before, start)
             step = step @ expm(Q * (stop - start))
         steps.append((step @ Q if row.state == dead else step) * look(row))

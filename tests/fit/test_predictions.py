@@ -65,8 +65,10 @@ def test_observed_prevalence_carries_states_forward():
     ]
     result = fit.panel(pd.DataFrame(rows, columns=list(COLUMNS)), **ILLNESS, fixed=RATES)
     shares = result.prevalence([0, 1, 2, 2.5, 4])
-    counts = [[2, 1, 0], [0, 2, 1], [1, 1, 1], [0, 1, 1], [0, 0, 1]]
-    np.testing.assert_allclose(shares.observed.mul(shares.subjects, axis=0), counts)
+    # One of three died; that share stands when another drops out.
+    thirds = [[2, 1, 0], [0, 2, 1], [1, 1, 1], [0, 2, 1], [np.nan] * 3]
+    np.testing.assert_allclose(3 * shares.observed, thirds)
+    assert list(shares.subjects) == [3, 2, 2, 1, 0]
 
 
 def test_simulated_states_follow_the_transition_probabilities():
