@@ -230,3 +230,14 @@ def test_extreme_scales_are_refused(rate, amount):
 def test_an_empty_batch():
     assert ip.age(Q4, np.zeros((0, 4))).tau.shape == (0,)
     assert ip.age(Q4, np.zeros((0, 4)), noise=ip.Poisson()).origin.shape == (0, 4)
+
+
+def test_a_clock_near_saturation_behind_a_link_that_was_not_measured():
+    slow = LN2 / 3.6525e11
+    G = ip.Generator.from_rates({(0, 1): slow, (1, 2): LN2}, loss={2: 2 * LN2})
+    full = slow / (2 * LN2)
+    noise = ip.Gaussian(sigma=[0, 0, 0.02 * full])
+    near = ip.age(G, [1, np.nan, 0.97 * full], noise=noise)
+    expected = -np.log2(1 - np.sqrt([0.97, 0.97 - 0.02 * Z]))
+    np.testing.assert_allclose([near.tau, near.lower], expected, rtol=1e-5)
+    assert ip.age(G, [1, np.nan, 1.01 * full], noise=noise).tau == np.inf

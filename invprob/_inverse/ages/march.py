@@ -27,6 +27,8 @@ _DUST = 1e-12
 # How far, as a share of itself, errors may move a trusted root. Where several states empty at
 # once the slow route can do better, so less is allowed.
 _LONE_SHIFT, _TIED_SHIFT = 3e-5, 3e-7
+# If a lone trace is gone within this many jumps, dust or not, no older origin is there to prefer.
+_INSTANT = 1e-6
 _NEWTON_STEPS = 24
 _FEW_STATES, _UNROLLED_STATES = 8, 24
 _CHUNK_ENTRIES = 6144
@@ -128,7 +130,8 @@ def _lanes(storage: Storage, exits: Array, p: Array) -> tuple[Array, Array, Arra
     first = reach == _least(reach)
     shift = _least(jnp.where(first, error / abs(slope), jnp.inf))
     tied = _least(jnp.where(live & ~first, value - 10 * (error - slope * shift), 1.0)) < 0
-    trusted = converged & (shift <= jnp.where(tied, _TIED_SHIFT, _LONE_SHIFT) * jumps)
+    allowed = jnp.where(tied, _TIED_SHIFT * jumps, jnp.maximum(_LONE_SHIFT * jumps, _INSTANT))
+    trusted = converged & (shift <= allowed)
     trusted &= _least(value + 1e-4 * error) >= 0
 
     # A trickle into an empty state may be a tail that underflowed.

@@ -11,25 +11,27 @@ from invprob._inverse.readings import allowed_misfit
 
 
 def open_ended_age(search: Search, oldest: Trial, level: float, extra: np.ndarray) -> Finding:
-    """The first time at which some state could have been empty, given that every time passes."""
+    """The first time at which a state could have been empty, given that every time passes.
+
+    States that were not measured are held empty, as they would be at an upper bound.
+    """
     n, fitted = search.past.n, oldest.fitted
-    nothing = np.full(n, nan)
+    direct = np.flatnonzero(search.readings.seen(np.eye(n)).any(0))
+    unknown = finding(Status.LOWER_BOUND_ONLY, inf, np.full(n, nan), extra, lower=0.0, sigma=inf)
+    if not 0 < len(direct) <= len(fitted):
+        return unknown
 
     @cache
     def margins(tau: float) -> np.ndarray:
         """Each state's amount `tau` ago, free of sign, in its own standard deviations."""
-        design = search.readings.seen(search.past.rows(tau).shapes)
+        design = search.readings.seen(search.past.rows(tau, direct).shapes)
         signals, scores = search.readings.linearised(design, fitted)
-        size = np.abs(signals).max(0)
-        result = np.full(n, inf)
-        if (seen := np.abs(design).max(0) > 0).sum() > len(design) or not size[seen].all():
-            return np.zeros(n)
-        left, singular, right = np.linalg.svd(signals[:, seen] / size[seen], full_matrices=False)
-        if singular[-1] < 1e-13 * singular[0]:
-            return np.full(n, nan) if tau else np.zeros(n)
+        signals = signals / np.maximum(np.abs(signals).max(0), 1e-300)
+        left, singular, right = np.linalg.svd(signals, full_matrices=False)
+        if singular[-1] <= 1e-13 * singular[0]:
+            return np.full(len(direct), nan if tau else 0.0)
         inverse = right.T / singular
-        result[seen] = inverse @ (scores @ left) / np.linalg.norm(inverse, axis=1)
-        return result
+        return inverse @ (scores @ left) / np.linalg.norm(inverse, axis=1)
 
     def first_below(margin: float) -> float:
         near, far = 0.0, 2.0**-6 / (search.past.fastest or 1.0)
@@ -45,14 +47,17 @@ def open_ended_age(search: Search, oldest: Trial, level: float, extra: np.ndarra
 
     lower = first_below(sqrt(allowed_misfit(1, level)))
     if lower == inf:
-        return finding(Status.INCONSISTENT, nan, nothing, extra, upper=inf, sigma=nan)
-    found = finding(Status.LOWER_BOUND_ONLY, inf, nothing, extra, lower=lower, sigma=inf)
+        if np.count_nonzero(oldest.design.any(0)) > len(direct):
+            return unknown
+        return unknown._replace(status=Status.INCONSISTENT, tau=nan, lower=nan, sigma=nan)
+    found = unknown._replace(lower=lower)
     if margins(lower).any():
-        found = found._replace(state=int(margins(lower).argmin()))
+        found = found._replace(state=direct[margins(lower).argmin()])
     # One state that runs out is a clock, and has a best estimate. Several are noise.
-    lone = np.count_nonzero(oldest.design.any(0)) - len(oldest.occupied) == 1
-    if lone and 0 < (tau := first_below(0.0)) < inf:
-        held = search.hold(np.delete(np.arange(n), state := int(margins(tau).argmin())), tau)
-        origin = held.trial.origin(n)
-        return found._replace(tau=held.tau, origin=origin, state=state, sigma=held.sigma)
+    if 0 < (tau := first_below(0.0)) < inf and not (margins(4 * tau) < 0).sum() > 1:
+        emptied = margins(tau).argmin()
+        held = search.hold(np.delete(direct, emptied), tau)
+        if held.trial.passes(level):
+            origin, state = held.trial.origin(n), direct[emptied]
+            return found._replace(tau=held.tau, origin=origin, state=state, sigma=held.sigma)
     return found
