@@ -17,7 +17,7 @@ def as_start(start: Any, states: States, n: int, name: str = "start") -> tuple[A
     """The amounts in each state, from a state's label or a spectrum, and their labels."""
     if is_traced(start) and getattr(start, "ndim", None) == 0:
         code = traced_positions(start, states, n, name)
-        return checked(1.0 * (np.arange(n) == code), code >= 0, str), states
+        return jnp.where(code >= 0, np.arange(n) == code, np.nan), states
     is_tuple_label = isinstance(start, tuple) and states is not None and start in states
     if is_tuple_label or (not isinstance(start, list | tuple | Mapping) and np.ndim(start) == 0):
         return 1.0 * (np.arange(n) == positions([start], states, n, name)[0]), states

@@ -19,7 +19,9 @@ RELATIVE, FLOOR = 1e-10, 1e-13
 # An origin counts as determined if no other that fits differs from it by this share of the mass.
 TOLERANCE = 1e-6
 # The states that an origin may be spread over, where no inverse serves.
-MOST_UNKNOWNS = 2000
+MOST_UNKNOWNS = 1000
+# Up to this many states, whole powers of a dense P are formed.
+_POWER_STATES = 2000
 # A state that would put more than this into an empty one is no part of the origin.
 _TRACE = 1e-250
 
@@ -38,7 +40,7 @@ class Past:
     def __init__(self, chain: Transitions, p: np.ndarray) -> None:
         self.chain, self.p, self.occupied = chain, p, p > 0
         self.sigma = RELATIVE * p[self.occupied] + FLOOR
-        self.is_large = chain.n > MOST_UNKNOWNS
+        self.is_large = chain.n > (MOST_UNKNOWNS if chain.is_sparse else _POWER_STATES)
         self.fit = functools.cache(self._fit)
         self._design = functools.lru_cache(1)(self._weighted)
         self._power = functools.lru_cache(max(16, int(4e7) // chain.n**2))(self._product)
@@ -80,10 +82,10 @@ class Past:
         if not self.is_large:
             rows = self._power(steps)[states][:, self.occupied]
         elif len(states) > MOST_UNKNOWNS or len(states) * len(self.sigma) > 2e7:
-            raise LimitError(
-                f"{steps:,} step(s) back, P cannot be inverted accurately, and a fit over "
-                f"{len(states):,} states is past the limit of {MOST_UNKNOWNS:,}. Use posterior."
-            )
+            raise _too_many(steps, len(states))
+        elif not self.chain.is_sparse or steps > self.chain.n:
+            points = 1.0 * (states[:, None] == np.arange(self.chain.n))
+            rows = advance(self.chain, points, np.array(float(steps)))[:, self.occupied]
         else:
             whole = to_scipy(self.chain.moves, self.chain.stay)
             rows = whole[states]
@@ -97,12 +99,27 @@ class Past:
             return Fit(self.p, 0.0, True)
         (states, A), origin = self._design(steps), np.zeros(self.chain.n)
         b, scale = self.p[self.occupied] / self.sigma, math.sqrt(len(self.sigma))
-        x, least = _by_inverse(A, b)
-        if least > 100 * scale:
-            return Fit(origin, least / scale)
-        origin[states] = least_squares(A, b, self._latest[states]) if x is None else x
-        self._latest = origin
-        return Fit(origin, float(np.linalg.norm(A @ origin[states] - b)) / scale)
+        inverse, start, unknowns = _accurate_inverse(A), self._latest[states], len(states)
+
+        def fitted(x: np.ndarray) -> Fit:
+            origin[states], self._latest = x, origin
+            misfit = float(np.linalg.norm(A @ x - b)) / scale
+            sure = inverse is not None and np.linalg.norm(inverse) * _needed(misfit, scale) < 1
+            return Fit(origin, misfit, True if sure else None)
+
+        if inverse is not None:
+            x = inverse @ b
+            x += inverse @ (b - A @ x)
+            # A negative entry bounds the misfit from below.
+            if (least := (-x / np.linalg.norm(inverse, axis=1)).max() / scale) > 2:
+                return Fit(origin, float(least))
+            start = x * (x > -4 * min(x.min(), 0.0))
+            if (clipped := fitted(start)).misfit < 1e-4:
+                return clipped
+            unknowns = int(np.count_nonzero(start))
+        if unknowns > MOST_UNKNOWNS:
+            raise _too_many(steps, len(states))
+        return fitted(least_squares(A, b, start))
 
     def is_determined(self, steps: int) -> bool:
         """Whether all origins that fit about as well as the best lie within the tolerance."""
@@ -111,8 +128,7 @@ class Past:
             return fit.determined
         states, A = self._design(steps)
         used, scale = fit.origin[states] > TOLERANCE / 10, math.sqrt(len(self.sigma))
-        # The misfit that a change of the origin by the tolerance must exceed, for a unit change.
-        needed = 2 * scale * max(fit.misfit, 4 * EPS / RELATIVE) / TOLERANCE
+        needed = _needed(fit.misfit, scale)
         basis, triangle = np.linalg.qr(A[:, used])
         if used.sum() > len(A) or np.linalg.svd(triangle, compute_uv=False)[-1] < needed:
             return False
@@ -147,6 +163,13 @@ class Past:
             yield x[:, 0].copy(), error
 
 
+def _too_many(steps: int, unknowns: int) -> LimitError:
+    return LimitError(
+        f"{steps:,.15g} step(s) back, P cannot be inverted accurately, and a fit over {unknowns:,} "
+        f"states is past the limit of {MOST_UNKNOWNS:,}. Merge states, or use posterior."
+    )
+
+
 def _by_splitting(chain: Transitions, inflow: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Jacobi's iteration for x P = b, which converges if every state mostly stays."""
     x, ratio = b, (1 - chain.stay.min()) / max(chain.stay.min(), EPS)
@@ -155,18 +178,18 @@ def _by_splitting(chain: Transitions, inflow: np.ndarray, b: np.ndarray) -> np.n
     return x
 
 
-def _by_inverse(A: np.ndarray, b: np.ndarray) -> tuple[np.ndarray | None, float]:
-    """The solution if a plain solve finds it nonnegative, and a lower bound on the misfit."""
+def _needed(misfit: float, scale: float) -> float:
+    """How much a unit change of the origin must move the residual for the origin to be known."""
+    return 2 * scale * max(misfit, 4 * EPS / RELATIVE) / TOLERANCE
+
+
+def _accurate_inverse(A: np.ndarray) -> np.ndarray | None:
+    """The inverse, if it is well conditioned and quicker than a fit."""
     if A.shape[0] != A.shape[1] or len(A) < 50:
-        return None, 0.0
+        return None
     try:
         inverse = np.linalg.inv(A)
     except np.linalg.LinAlgError:
-        return None, 0.0
-    if not abs(inverse).sum(1).max() * abs(A).sum(1).max() < 1e11:
-        return None, 0.0
-    x = inverse @ b
-    x += inverse @ (b - A @ x)
-    least = float((-x / np.linalg.norm(inverse, axis=1)).max())
-    x = np.maximum(x, 0.0)
-    return x if np.linalg.norm(A @ x - b) < 1e-3 else None, least
+        return None
+    with np.errstate(all="ignore"):
+        return inverse if abs(inverse).sum(1).max() * abs(A).sum(1).max() < 1e11 else None

@@ -88,3 +88,12 @@ def test_gradient_is_the_inverse():
     p, step = WEATHER.forward([1, 2, 3], 2), jax.jit(jax.jacfwd(lambda p: WEATHER.backward(p, 2)))
     assert_allclose(step(p).T @ WEATHER.power(2), np.eye(3), atol=1e-12)
     assert np.isnan(step(np.array([1.0, 0, 0]))).all()
+
+
+def test_a_well_conditioned_chain_needs_no_large_fit(monkeypatch):
+    monkeypatch.setattr("invprob.chains._origins.MOST_UNKNOWNS", 10)
+    chain = Chain.from_weights(np.random.default_rng(0).random((80, 80)) + 160 * np.eye(80))
+    age = chain.age(chain.forward(3, 20))
+    assert (age.steps, age.unique, age.origin.argmax()) == (20, True, 3)
+    with pytest.raises(ip.LimitError, match="posterior"):
+        chain.backward(chain.forward(3, 200), 200)
