@@ -70,6 +70,8 @@ def pair_derivatives(
         second,
         sweep,
         lambda change: (change[None] * X[:, None]) @ X.T,
+        # The sweeps of a small block are all overhead, which many can share.
+        min(len(coefficients), 64) if X.size == 1 and len(block.t) <= 64 else 1,
     )
     return value, gradient @ X.T, hessian
 

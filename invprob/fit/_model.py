@@ -138,7 +138,7 @@ class Model(abc.ABC):
         if not found.converged:
             return True
         risen = found.point.x - self.start / self.scale > RUNAWAY
-        return bool((risen & (np.diag(np.asarray(found.point.information)) < 1.0)).any())
+        return bool((risen & (np.diag(np.asarray(found.point.information)) < 100 * FLAT)).any())
 
     def _snapped(self, found: Optimum) -> Optimum:
         point = found.point
@@ -150,6 +150,7 @@ class Model(abc.ABC):
         vanished &= (self.scale == 1) & silent & (point.x - self.start / self.scale < -RUNAWAY)
         if not vanished.any():
             return found
-        zeroed = self.point(np.where(vanished, NEVER / self.scale, point.x), True)
+        zeroed = self.point(np.where(vanished, NEVER / self.scale, point.x), False)
+        information = np.asarray(point.information) * ~vanished * ~vanished[:, None]
         kept = zeroed.finite and zeroed.value >= point.value - GAIN - 1e-14 * abs(point.value)
-        return found._replace(point=zeroed) if kept else found
+        return found._replace(point=zeroed._replace(information=information)) if kept else found

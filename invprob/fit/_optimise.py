@@ -81,7 +81,7 @@ class _Bowl:
 
     def finished(self, point: Point) -> Point:
         """The point after a last Newton step, which is too small to need checking."""
-        moves = np.where(self.values > 1e3 * self.flat, self.slopes / self.sizes, 0.0)
+        moves = np.where(self.values > 100 * self.flat, self.slopes / self.sizes, 0.0)
         gain = moves @ self.slopes / 2
         return point._replace(x=point.x + self.axes @ moves, value=point.value + gain)
 
@@ -131,7 +131,8 @@ def maximise(
             radius = min(max(radius, 2 * length), LONGEST_STEP)
         if trial.finite and kept > 0:
             positive = (bowl.axes * bowl.sizes) @ bowl.axes.T
-            here, curvature = trial, _updated(positive, step, here.gradient - trial.gradient)
+            curvature = _updated(positive, step, here.gradient - trial.gradient)
+            here, curvature = _leap(evaluate, here, trial, curvature)
     return Optimum(here if here.information is not None else evaluate(here.x, True), False)
 
 
@@ -152,12 +153,40 @@ def _updated(curvature: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.
     return curvature + np.outer(change, change / seen) - np.outer(expected, expected / along)
 
 
+def _leap(
+    evaluate: Evaluate, before: Point, here: Point, curvature: np.ndarray
+) -> tuple[Point, np.ndarray]:
+    """`here`, moved on where the slope dies away exponentially, as it does toward a boundary.
+
+    Newton's method would only creep along such a tail, by one unit a step.
+    """
+    step, slope = here.x - before.x, abs(here.gradient)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        decay = np.log(before.gradient / here.gradient) / abs(step)
+    tail = (abs(decay - 1) < 0.15) & (step * here.gradient > 0.1 * slope) & (slope < 0.1)
+    lengths = np.where(tail, np.clip(np.log(slope / GAIN + 1e-300) + 3, 0.0, 6.0), 0.0)
+    if lengths.max() < 1:
+        return here, curvature
+    further = evaluate(here.x + np.sign(step) * lengths, False)
+    if not (further.finite and further.value > here.value):
+        return here, curvature
+    shrunk = np.exp(-lengths)
+    own = np.diag(curvature) * shrunk * (1 - shrunk)
+    return further, curvature * shrunk * shrunk[:, None] + np.diag(own)
+
+
 def _off_saddle(evaluate: Evaluate, here: Point, bowl: _Bowl) -> Point | None:
-    """A higher point along the axes on which the likelihood curves upward, if there is one."""
-    for axis in bowl.axes.T[bowl.values < -10 * GAIN][:3]:
-        for length in (3.0, -3.0, 0.3, -0.3):
-            if evaluate(here.x + length * axis, False).value > here.value + GAIN + bowl.noise:
-                better = evaluate(here.x + length * axis, True)
-                if better.finite:
-                    return better
+    """A higher point in a direction in which the likelihood curves upward, if there is one."""
+    axes = bowl.axes.T[bowl.values < -10 * GAIN][:3]
+    steps = [length * axis for axis in axes for length in (3.0, -3.0, 0.3, -0.3)]
+    # A parameter that went too far down a tail has a slope too faint to bring it back.
+    slope = abs(here.gradient)
+    for k in np.flatnonzero(abs(np.diag(_exact(here)) + slope) < 0.1 * slope):
+        toward = np.sign(here.gradient) * (np.arange(len(slope)) == k)
+        steps += [toward * np.log(gain / slope[k]) for gain in (1e4 * GAIN, 1e2 * GAIN)]
+    for step in steps:
+        if evaluate(here.x + step, False).value > here.value + GAIN + bowl.noise:
+            better = evaluate(here.x + step, True)
+            if better.finite:
+                return better
     return None

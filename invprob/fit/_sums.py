@@ -36,7 +36,9 @@ class BlockSum:
     ) -> None:
         self.blocks, self.model, self._form, self._plans = blocks, model, form, plans
         rates = model.layout.coefficients(theta).rates
-        usual = HEADROOM * np.median([self._load(rates, block) for block in blocks])
+        loads = sorted(self._load(rates, block) for block in blocks)
+        # Among many blocks, a few with very long intervals should not slow down the rest.
+        usual = HEADROOM * loads[-1 - len(loads) // 20]
         self._plans = plans[min(sum(plan.reach < usual for plan in plans), len(plans) - 2) :]
 
     def form(self, rates: np.ndarray, block: Pairs | Chains) -> Form:

@@ -93,7 +93,7 @@ class Uncertainty:
         """`theta` with entry k moved back from its boundary until the fit is `fall` worse."""
         x, step, bracketed = self._model.revived(self.x), 2.0 * direction, False
         far = self.start[k] / self.scale[k] + 4.0 * direction
-        while abs(step) > 0.01 and (far - x[k]) * direction > 0:
+        while abs(step) > 0.02 and (far - x[k]) * direction > 0:
             trial = np.where(np.arange(len(x)) == k, x + step, x)
             if self._top - self._model.point(trial, False).value < fall:
                 x = trial
