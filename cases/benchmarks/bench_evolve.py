@@ -64,7 +64,7 @@ def batch(n: int, count: int) -> Row:
 
 
 def large(n: int) -> Iterator[Row]:
-    Q, p, times = generator(n), RANDOM.random(n), np.linspace(0, 20, 100)
+    Q, p, times = generator(n), RANDOM.random(n), np.linspace(0, 20, 30)
     peer = "SciPy expm_multiply"
     yield checked(
         f"forward, {n:,} dense states, λt = 20",
@@ -73,14 +73,13 @@ def large(n: int) -> Iterator[Row]:
         lambda: expm_multiply(20 * Q.T, p),
     )
     yield checked(
-        f"forward, {n:,} dense states, 100 times",
+        f"forward, {n:,} dense states, 30 times",
         lambda: ip.forward(Q, p, times),
         peer,
-        lambda: expm_multiply(Q.T, p, 0, 20, 100),
+        lambda: expm_multiply(Q.T, p, 0, 20, 30),
     )
-    if n <= 1000:
-        job = f"transition, {n:,} states"
-        yield checked(job, lambda: ip.transition(Q, 20.0), "SciPy expm", lambda: expm(20 * Q))
+    job = f"transition, {n:,} states"
+    yield checked(job, lambda: ip.transition(Q, 20.0), "SciPy expm", lambda: expm(20 * Q))
 
 
 def gradient() -> Row:
@@ -97,6 +96,6 @@ def rows() -> Iterator[Row]:
     yield batch(10, 20_000)
     G = ip.Generator(generator(4, 200_000))
     yield Row("transition, 200,000 generators of 4 states", *timed(lambda: ip.transition(G, 2.5)))
-    yield from large(200)
-    yield from large(2000)
+    yield from large(100)
+    yield from large(1000)
     yield gradient()

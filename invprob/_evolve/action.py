@@ -1,7 +1,6 @@
 """The action of expm(Q t): unvalidated, batched, traceable and differentiable in every mode."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve import dense, routes, stiff
+from invprob._evolve.batches import Grouping, gathered, on_any_mesh
 from invprob._evolve.derivatives import Rule, apply
 from invprob._model.arrays import Array, is_traced, namespace
 from invprob._model.errors import LimitError
@@ -20,6 +20,9 @@ from invprob._model.storage import Dense
 
 # Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
 _SMALL_STATES = 64
+# The most numbers in tiny propagators that are made for many times.
+_MATRIX_ENTRIES = 1e8
+# NumPy takes one generator of up to this size, or a batch of up to so many numbers.
 _HOST_STATES, _HOST_ENTRIES = 256, 1000
 
 
@@ -104,7 +107,8 @@ def error_bound(G: Generator | Schedule, t: Array, vectors: int = 1) -> Array:
 def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise: bool) -> Array:
     x, t = _as_array(x), _as_array(t)
     n = x.shape[-1]
-    if n <= dense.TINY_STATES or (n <= _SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
+    tiny = n <= dense.TINY_STATES and t.size * n**2 <= _MATRIX_ENTRIES
+    if tiny or (n <= _SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
         rates = _matrix(G)
         if not _stays_on_host(rates, G.loss, t):
             return _by_propagator(rates, G.loss, x, t, pulls, inverse)
@@ -112,7 +116,7 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
             return _times(dense.exponential(rates, G.loss, t, inverse), x, pulls)
     values = G.rates.values
     traced = is_traced(values, G.loss, x, t)
-    grouping = _Grouping(G.batch, x.shape[:-1], t.shape, inverse)
+    grouping = Grouping(G.batch, x.shape[:-1], t.shape, inverse)
     if grouping.is_empty:
         return jnp.zeros((*grouping.batch, n))
     if inverse:
@@ -168,74 +172,24 @@ def _times(matrix: Array, x: Array, pulls: bool) -> Array:
     )
 
 
-class _Grouping:
-    """Batch axes sorted into those of the generators, of the vectors, and of times alone."""
-
-    def __init__(self, generators: Any, vectors: Any, times: Any, one_time_each: bool) -> None:
-        self.batch = np.broadcast_shapes(generators, vectors, times)
-        self.is_empty, rank = 0 in self.batch, len(self.batch)
-        generators, vectors = ((1,) * (rank - len(s)) + s for s in (generators, vectors))
-        kinds = [
-            0 if g > 1 else 1 if v > 1 or one_time_each else 2
-            for g, v in zip(generators, vectors, strict=True)
-        ]
-        self.order = sorted(range(rank), key=kinds.__getitem__)
-        self.shapes = [[self.batch[i] for i in self.order if kinds[i] == k] for k in range(3)]
-        self.sizes = math.prod(self.shapes[1]), math.prod(self.shapes[2])
-        self.depth = len(self.shapes[0])
-
-    def sort(self, array: Array, own: int) -> Array:
-        """`array` with its batch axes in order, before its `own` last axes."""
-        rank = len(self.batch)
-        array = array.reshape((1,) * (rank + own - array.ndim) + array.shape)
-        return array.transpose(*self.order, *range(rank, rank + own))
-
-    def inputs(self, values: Array, loss: Array, x: Array, t: Array) -> tuple[Array, ...]:
-        """The inputs of `routes.Action`, each behind `depth` batch axes."""
-        xp, depth, (outer, vectors, times) = namespace(x, t), self.depth, self.shapes
-        x, t = self.sort(x, 1), self.sort(t, 0)
-        x = xp.broadcast_to(x, (*x.shape[:depth], *vectors, *[1] * len(times), x.shape[-1]))
-        if math.prod(t.shape[depth : depth + len(vectors)]) > 1:
-            t = xp.broadcast_to(t, (*t.shape[:depth], *vectors, *times))
-        return (
-            values.reshape(*outer, *values.shape[loss.ndim - 1 :]),
-            loss.reshape(*outer, -1),
-            x.reshape(*x.shape[:depth], -1, x.shape[-1]),
-            t.reshape(*t.shape[:depth], -1, self.sizes[1]),
-        )
-
-    def restore(self, result: Array) -> Array:
-        result = result.reshape(*(self.batch[i] for i in self.order), result.shape[-1])
-        return result.transpose(*np.argsort(self.order), len(self.order))
-
-
 @partial(jax.jit, static_argnums=0)
 def _grouped(rule: Rule, layout: Layout, values: Array, loss: Array, x: Array, t: Array) -> Array:
-    grouping = _Grouping(loss.shape[:-1], x.shape[:-1], t.shape, isinstance(rule, routes.Inverse))
+    grouping = Grouping(loss.shape[:-1], x.shape[:-1], t.shape, isinstance(rule, routes.Inverse))
 
     def act(layout: Layout, *arrays: Array) -> Array:
         inputs = grouping.inputs(*(array.astype(float) for array in arrays))
         layout = jax.tree.map(lambda index: jnp.expand_dims(index, range(grouping.depth)), layout)
         return grouping.restore(apply(rule, layout, inputs, grouping.depth))
 
-    return _on_any_mesh(act, lambda: loss + x + t[..., None], layout, values, loss, x, t)
-
-
-def _on_any_mesh(function: Callable[..., Array], like: Callable[[], Array], *arrays: Any) -> Array:
-    """`function`, left to XLA to spread even where the mesh wants each sharding spelled out."""
-    if not any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(arrays)):
-        return function(*arrays)
-    with jax.numpy_rank_promotion("allow"):
-        sharding = jax.typeof(like()).sharding
-    return jax.sharding.auto_axes(function, out_sharding=sharding)(*arrays)
+    return on_any_mesh(act, lambda: loss + x + t[..., None], layout, values, loss, x, t)
 
 
 def _on_host(
-    G: Generator, layout: Layout, grouping: _Grouping, x: Array, t: Array, pulls: bool, fine: bool
+    G: Generator, layout: Layout, grouping: Grouping, x: Array, t: Array, pulls: bool, fine: bool
 ) -> Array:
     """The stiff route of a plain call: no callback, and a refusal where a trace would give NaN."""
     outer, results = tuple(grouping.shapes[0]), []
-    inputs = grouping.inputs(*map(_gathered, (G.rates.values, G.loss, x, t)))
+    inputs = grouping.inputs(*map(gathered, (G.rates.values, G.loss, x, t)))
     inputs = tuple(np.broadcast_to(a, (*outer, *a.shape[len(outer) :])) for a in inputs)
     for index in np.ndindex(outer):
         values, loss, x, t = (array[index] for array in inputs)
@@ -264,14 +218,6 @@ def _on_host(
     return grouping.restore(np.stack(results) if outer else results[0])
 
 
-def _gathered(array: Array) -> np.ndarray:
-    """All of `array` on this host, even if other processes hold parts of it."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        sharding: Any = array.sharding
-        array = jax.device_put(array, sharding.update(spec=jax.sharding.PartitionSpec()))
-    return np.asarray(array)
-
-
 @partial(jax.jit, static_argnums=(4, 5))
 def _by_propagator(
     rates: Array, loss: Array, x: Array, t: Array, pulls: bool, inverse: bool
@@ -288,4 +234,4 @@ def _propagator(rates: Array, loss: Array, t: Array, inverse: bool) -> Array:
         inputs = tuple(jnp.array(array, float, ndmin=depth + own) for array, own in ranks)
         return apply(routes.Propagator(inverse), (), inputs, depth)
 
-    return _on_any_mesh(power, lambda: rates + t[..., None, None], rates, loss, t)
+    return on_any_mesh(power, lambda: rates + t[..., None, None], rates, loss, t)

@@ -16,8 +16,8 @@ from invprob._model.schedule import Schedule, as_process
 from invprob._model.spectra import as_spectrum, as_time
 
 MATRIX_STATES = 10_000
-# The most numbers that one result may hold: 16 GB.
-RESULT_ENTRIES = 2e9
+# The most numbers that one result may hold: 4 GB, and three times that on the way.
+RESULT_ENTRIES = 5e8
 INVERSE_TOLERANCE = 1e-10
 
 

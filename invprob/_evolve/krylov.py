@@ -92,7 +92,7 @@ class Solver:
             within = gaps[gaps <= span]
             span = within[-1] if len(within) and longest > 2 * span else span
             nearest = max(min(gaps[0], span), span / _WINDOW)
-            resolvent = self.resolvent(np.sqrt(nearest) * np.sqrt(span) / _SPAN)
+            resolvent = self.resolvent(span * (nearest / span) ** 0.25 / _SPAN)
             taken, error, basis, H, length = self._step(resolvent, x, gaps[0], span, pulls)
             longest = 2 * longest if taken == span else 1.5 * taken or span / 64
             if (errors := errors + error) > _TOTAL_TOLERANCE:

@@ -28,7 +28,7 @@ def coordinates(H: np.ndarray, spans: np.ndarray) -> np.ndarray:
         return ((modes * shares) @ vectors.T).real
     found = []
     for part in np.array_split(spans, -(-len(spans) // _TIMES_AT_ONCE)):
-        squarings = _squarings(values, part.max())
+        squarings = _squarings(values, part[:, None])
         short = _pade_without_h(H, part / 2**squarings)
         u, step = short[..., :1], short @ H
         for _ in range(squarings):
@@ -46,7 +46,7 @@ def divided_difference(H: np.ndarray, K: np.ndarray, span: float) -> np.ndarray:
     return np.linalg.matrix_power(step, 2**squarings)[: len(H), len(H) :]
 
 
-def _squarings(values: np.ndarray, span: float) -> int:
+def _squarings(values: np.ndarray, span: float | np.ndarray) -> int:
     """Enough to follow every mode that has not died away, however fast it turns."""
     exponents = span * (1 - 1 / values)
     alive = (exponents.real > -40) & (exponents.real < 1)

@@ -15,9 +15,11 @@ from invprob._evolve import checkpoints, jump_counts
 from invprob._model.arrays import Array, namespace
 from invprob._model.layouts import Full, Layout, padded
 
-# Minus the logarithm of the share of the sum that is left out: of the mass, or at most.
+# Minus the logarithm of the share of the sum that is left out: of the mass, at most, and
+# of a derivative.
 _RARITY = 30.0
 _DEEPEST_RARITY = 690.0
+_DERIVATIVE_RARITY = 22.0
 # Derivatives at λt = 0 need as many terms as their order.
 _LEAST_STEPS = 8
 # The error allowed for stopping at equilibrium, and the first step at which to look for it.
@@ -84,10 +86,13 @@ class Series:
     def _unwrap(self, x: Array) -> Array:
         return x[..., self.layout.halo : self.layout.halo + self.layout.n]
 
-    def _step(self, chain: Chain, x: Array, pulls: bool, source: Array = 0.0) -> Array:
+    def _product(self, chain: Chain, x: Array, pulls: bool, source: Array = 0.0) -> Array:
         total = self.layout.multiply(chain.parts, x, chain.stay * self._unwrap(x) + source, pulls)
+        return self._wrap(total)
+
+    def _step(self, chain: Chain, x: Array, pulls: bool, source: Array = 0.0) -> Array:
         # Fused with the next step, this one would be worked out again for each neighbour.
-        return jax.lax.optimization_barrier(self._wrap(total))
+        return jax.lax.optimization_barrier(self._product(chain, x, pulls, source))
 
     def _norm(self, x: Array) -> Array:
         """A norm of each vector that P does not increase."""
@@ -125,16 +130,21 @@ class Series:
         def add_directly(k: Array, sweep: _Sweep) -> _Sweep:
             w = weights(k, means[0])
 
-            def pair(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            # An even number of steps writes back where it began, without a copy. A GPU gains by
+            # fusing a few shifts, as it waits for memory and not for arithmetic.
+            fuses = self.layout.halo and jax.default_backend() != "cpu"
+            step, at_once = (self._product, 4) if fuses else (self._step, 2)
+
+            def run(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 x, sums = state
-                for i in range(2):  # Two steps write back where they began, without a copy.
-                    x = self._step(chain, x, self.pulls)
-                    sums += w[..., 2 * j + i, None] * self._unwrap(x)[:, None]
+                for i in range(at_once):
+                    x = step(chain, x, self.pulls)
+                    sums += w[..., at_once * j + i, None] * self._unwrap(x)[:, None]
                 return x, sums
 
             stops = sweep.stops
-            pairs = jnp.minimum((stops[0] - k + 1) // 2, length // 2).astype(int)
-            x, sums = jax.lax.fori_loop(0, pairs, pair, (sweep.x, sweep.sums))
+            runs = jnp.ceil(jnp.minimum(stops[0] - k, length) / at_once).astype(int)
+            x, sums = jax.lax.fori_loop(0, runs, run, (sweep.x, sweep.sums))
             return _Sweep(x, sums, sweep.used + w.sum(-1), tightened(sums, means[0], stops), None)
 
         def add_by_chunks(k: Array, sweep: _Sweep) -> _Sweep:
@@ -187,7 +197,8 @@ class Series:
         if steps is None:
             rest = jnp.where(done, jnp.maximum(1 - used, 0.0), 0.0)
             sums += rest[..., None] * self._unwrap(x)[:, None]
-        return sums[:, :times], jnp.maximum(stops.max(), _LEAST_STEPS)
+        needed = stops.max() if entrywise else jump_counts.most(known.max(), _DERIVATIVE_RARITY)
+        return sums[:, :times], jnp.maximum(needed + 2 * (not entrywise), _LEAST_STEPS)
 
     def pullback(
         self, x: Array, cotangent: Array, steps: Array, rates: bool, times: bool

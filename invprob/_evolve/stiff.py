@@ -73,7 +73,7 @@ def attempt(
     with np.errstate(all="ignore"):
         try:
             solver = Solver(flows, min(float(series_cost), MOST_WORK))
-            clipped = np.minimum(t, _FOR_EVER / flows.fastest)
+            clipped = np.minimum(t, np.divide(_FOR_EVER, flows.fastest))
             rows = [solver.evolve(*row, pulls) for row in zip(x, clipped, strict=True)]
         except (Unsolved, np.linalg.LinAlgError):
             if not flows.is_generator or series_cost < _SETTLING_WORK:

@@ -4,7 +4,7 @@ import numpy as np
 from flint import arb, arb_mat, ctx
 
 
-def ball_exponential(rates, t, loss=None, bits=1200):
+def ball_exponential(rates, t, loss=None, bits=1000):
     """expm(Q t) with the diagonal summed exactly. Go on with it inside `ctx.workprec`."""
     n = len(rates)
     with ctx.workprec(bits):

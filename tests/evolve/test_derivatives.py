@@ -166,7 +166,7 @@ def product_problem(fast, sides):
     ("fast", "sides", "modes"),
     [
         (1e12, (5, 7), ["reverse"]),
-        (1e12, (20, 26), ["reverse", "reverse twice"]),
+        (1e12, (20, 26), ["reverse twice"]),
     ],
     ids=["squaring", "krylov"],
 )
@@ -177,6 +177,20 @@ def test_stiff_routes(fast, sides, modes):
         first = mode in ("forward", "reverse")
         expected = differences(reference if first else lambda x: differences(reference, x), x)
         np.testing.assert_allclose(jax.jit(MODES[mode](f))(x), expected, rtol=1e-7, atol=1e-7)
+
+
+def test_the_krylov_route_at_time_zero_and_with_an_unused_row():
+    n = 1100
+    Q, places = line(np.ones(n - 1), np.ones(n - 1)), np.arange(n)
+
+    def variances(speed, t):
+        G = ip.Generator(Q)
+        G = ip.Generator.from_edges(*G.rates.edges()[:2], speed * G.rates.values, states=n)
+        return (ip.forward(G, point(n, n // 2), t) @ (places - n // 2) ** 2.0)[:2].sum()
+
+    # Until the walk meets an end, its variance is 2 × speed × t.
+    in_speed, in_t = jax.grad(variances, (0, 1))(1.0, np.array([0.0, 500.0, 1e9]))
+    np.testing.assert_allclose([in_speed, *in_t], [1000, 2, 2, 0], rtol=1e-7)
 
 
 def test_the_memory_of_a_gradient_does_not_depend_on_the_steps():

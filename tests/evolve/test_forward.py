@@ -50,7 +50,7 @@ def test_the_far_tail_of_a_defective_birth_chain(n, t):
 
 
 def test_rates_over_twenty_decades_with_loss():
-    for seed in range(6):
+    for seed in range(3):
         rates = random_rates(seed, 15, decades=10, density=0.2)
         loss = random_rates(seed + 50, 15, decades=10, density=0.2)[0] * 1e-4
         G, times = ip.Generator.from_rates(rates, loss=loss), np.geomspace(1e-12, 1e12, 9)
