@@ -72,7 +72,7 @@ def _lawson_hanson(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndar
     if columns.size:
         try:
             # Smooth data that fit to rounding take about as many steps as the square of this.
-            x[working] = nnls(columns, b, maxiter=10 * columns.shape[1] ** 2 + 100)[0]
+            x[working] = nnls(columns, b, maxiter=min(10 * columns.shape[1] ** 2 + 100, 10**8))[0]
         except RuntimeError:
             raise AccuracyError(_STUCK) from None
     return x

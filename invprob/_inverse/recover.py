@@ -92,7 +92,7 @@ def recover(
     """
     problem, times, level = as_problem(Q, p, noise), as_time(t, reverse="forward"), as_level(level)
     require_fit_size(problem.process.n, "backward has no such limit.")
-    names, weights = _weights(sums, problem)
+    names, weights = sum_weights(sums, problem)
     batch = batch_shape(p=problem.batch, t=times.shape)
     arguments = problem.with_rank(len(batch)), times[(None,) * (len(batch) - times.ndim)]
     solve = _traced if is_traced(arguments) else _recover
@@ -185,7 +185,8 @@ def _estimate_tangent(
     return row_by_row(row, estimate.ndim - 1, problem, change, t, dt, estimate, extra)
 
 
-def _weights(sums: Any, problem: Problem) -> tuple[tuple[Any, ...], np.ndarray]:
+def sum_weights(sums: Any, problem: Problem) -> tuple[tuple[Any, ...], np.ndarray]:
+    """The names of the sums that a user asked for, and a row of weights for each."""
     n, states = problem.process.n, problem.states
     if sums is None:
         return (), np.zeros((0, n))

@@ -105,7 +105,8 @@ class _Ranges:
             free = right.T / np.maximum(singular, 1e-100)
             near = np.count_nonzero((best.amounts * size)[seen] < 3 * np.linalg.norm(free, axis=1))
             self.freedom = min(1.0 + 0.3 * near, _MANY_NEAR_ZERO)
-            self.free_spread = free / size[seen, None]
+            with np.errstate(over="ignore"):
+                self.free_spread = np.clip(free / size[seen, None], -1e200, 1e200)
         self.faint = self.used.copy()
         self.faint[self.used] = (best.amounts * size)[self.used] < 3 * np.linalg.norm(
             inverse, axis=1

@@ -89,7 +89,8 @@ def checked(
     Where it is traced, `value` and its derivatives are NaN wherever `ok` (broadcast) is false.
     """
     if isinstance(ok, jax.core.Tracer):
-        return value * jnp.where(ok, 1.0, jnp.nan)
+        # The product spoils derivatives; the sum is for masks, whose products XLA makes selections.
+        return value * jnp.where(ok, 1.0, jnp.nan) + jnp.where(ok, 0.0, jnp.nan)
     if not ok.all():
         first = np.unravel_index(np.argmin(np.asarray(ok)), np.shape(ok))
         raise error(explain(tuple(int(i) for i in first)))

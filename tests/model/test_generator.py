@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse, stats
 
 import invprob as ip
+from invprob._model.arrays import checked
 
 Q = np.array([[-3.0, 1, 2], [0, -4, 4], [5, 0, -5]])
 
@@ -79,3 +80,8 @@ def test_likelihoods_match_scipy():
     ]
     for noise, value in expected:
         np.testing.assert_allclose(noise.loglik(mean, data), value, rtol=1e-12)
+
+
+def test_a_failed_check_under_jit_is_nan_even_for_a_mask():
+    one_hot = jax.jit(lambda k: checked(1.0 * (jax.numpy.arange(3) == k), k < 3, str))
+    assert np.isnan(one_hot(5)).all() and one_hot(1).tolist() == [0, 1, 0]
