@@ -25,6 +25,8 @@ from invprob._model.errors import AccuracyError, InputError
 GAP = 1e-13
 WORST_GAP = 1e-8
 MOST_STEPS = 200
+# A smaller share of the counts is raised to this, which keeps it possible and changes nothing else.
+LEAST_SHARE = 1e-300
 # A design with more rows than this per column is first reduced to a square one.
 TALL = 4
 # Up to this many products, the curvature of every column is worked out.
@@ -68,16 +70,12 @@ def poisson(
     if not rows.any():
         return x
     if not (rows.all() and columns.all()):
-        A, counts, background, cost = (
-            A[rows][:, columns],
-            counts[rows],
-            background[rows],
-            cost[columns],
-        )
+        A, cost = A[np.ix_(rows, columns)], cost[columns]
+        counts, background = counts[rows], background[rows]
     total, A = counts.sum(), np.ascontiguousarray(A, float)
     with np.errstate(over="ignore", under="ignore"):
         guess = None if start is None else np.maximum(start[columns], 0.0) * cost / total
-        problem = _Problem(A, cost, counts / total, background / total)
+        problem = _Problem(A, cost, np.maximum(counts / total, LEAST_SHARE), background / total)
         x[columns] = problem.solve(guess) * (total / cost)
     return x
 
@@ -93,6 +91,7 @@ class _Problem:
             A, b = A / size[:, None], b / size
             reach = A.sum(1)
         self.A, self.cost, self.w, self.b, self.reach = A, cost, w, b, reach
+        self.sampling = True
 
     @functools.cached_property
     def draws(self) -> np.ndarray:
@@ -116,11 +115,14 @@ class _Problem:
             gap = max(abs(gradient @ z) + max(0.0, -gradient.min()), EPS)
             if gap <= GAP and not z[gradient > 1e-6].any():
                 return z
-            # A new column may raise the gap for a few steps, which is no stall while it falls again.
-            stalls = 0 if gap < best[0] / 2 else stalls + (1 if gap < last / 2 else 3)
+            # A new column may raise the gap for some steps, which is no stall while it falls.
+            stalls = 0 if GAP < gap < best[0] / 2 else stalls + (1 if gap < last / 2 else 3)
             best, last = (gap, z) if gap < max(best[0], GAP) else best, gap
-            if stalls >= 12 and best[0] <= WORST_GAP:
+            if stalls >= (18 if best[0] > 100 * GAP else 6) and best[0] <= WORST_GAP:
                 break
+            # If the shortcuts do not pay: every row's curvature and, near the end, plain Newton.
+            self.sampling &= stalls < 9
+            dual = ratio if stalls >= 9 and gap < 1e-3 else dual
             # Linearising dual * mu = w, rather than dual = w / mu, lets a mean that a step took
             # too low recover at once. Plain Newton only doubles it in each step.
             vertex = self.model_minimum(z, np.sqrt(dual) / np.sqrt(mu), gradient, gap, vertex)
@@ -186,7 +188,7 @@ class _Problem:
     def curvature(self, weight: np.ndarray, free: np.ndarray) -> np.ndarray:
         """B' weight² B among the `free` columns. Its errors only bend the step."""
         size, picks = len(free), np.arange(len(weight))
-        if len(weight) > 2 * (wanted := ROWS_PER_COLUMN * size):
+        if self.sampling and len(weight) > 2 * (wanted := ROWS_PER_COLUMN * size):
             # Rows are drawn by their size, so the rare ones that matter most are always in.
             sizes = weight * self.reach
             chance = np.minimum(wanted / 2 * (sizes / sizes.sum() + 1 / len(sizes)), 1.0)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from invprob._model.arrays import Array, batch_shape, is_traced, namespace
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator, as_generator, assemble
 from invprob._model.labels import positions
-from invprob._model.storage import Dense, Storage, from_edges
+from invprob._model.storage import Dense, Sparse, Storage, from_edges
 
 
 def add(first: Any, second: Any) -> Generator:
@@ -49,7 +48,9 @@ def add(first: Any, second: Any) -> Generator:
 
 
 def _alike(first: Storage, second: Storage) -> bool:
-    return jax.tree.structure(first) == jax.tree.structure(second)
+    return (
+        isinstance(first, Sparse) and isinstance(second, Sparse) and first.pattern == second.pattern
+    )
 
 
 def transitions(G: Generator) -> tuple[np.ndarray, np.ndarray, Array]:

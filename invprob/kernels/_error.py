@@ -104,7 +104,7 @@ class KernelError(GridError):
         if not 0 < peak < np.inf:
             return np.zeros_like(p)
         p /= peak
-        total = _Terms(*map(sum, zip(*(part.terms(p) for part in self.parts), strict=True)))
+        total = _Terms._make(map(sum, zip(*(part.terms(p) for part in self.parts), strict=True)))
         if total.hops == 0 or t == 0:
             return np.zeros_like(p)
         # An error is smoothed away as fast as the feature that it sits on, so it stops growing.

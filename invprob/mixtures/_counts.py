@@ -132,8 +132,8 @@ def fit_poisson(
 
     known = jax.lax.stop_gradient(counts)
     blank = jnp.full(size + 1, jnp.nan), jnp.full(size + 1, jnp.nan), jnp.array(jnp.nan)
-    found = solve_rows(padded, jnp.isfinite(known.sum()), blank, known)
-    return differentiable(family, counts, *found, scan[[0, -1]])
+    support, weights, gap = solve_rows(padded, jnp.isfinite(known.sum()), blank, known)
+    return differentiable(family, counts, support, weights, gap, scan[[0, -1]])
 
 
 def poisson_pmf(

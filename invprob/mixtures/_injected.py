@@ -7,7 +7,7 @@ import numpy as np
 from invprob._inverse.precision import computed_dust, exact_noise, grid_error, relative_dust
 from invprob._inverse.problem import FIT_STATES, as_problem
 from invprob._inverse.readings import as_level
-from invprob._inverse.recover import Recovery, _weights
+from invprob._inverse.recover import Recovery, sum_weights
 from invprob._inverse.unmix import unmix
 from invprob._model.arrays import is_traced
 from invprob._model.errors import ImpossibleError, InputError, LimitError
@@ -49,7 +49,7 @@ def injected(
         raise InputError("injected takes one generator and one spectrum, not traced.")
     if G.n > (most := FIT_STATES if isinstance(law, Exponential) else QUADRATURE_STATES):
         raise LimitError(f"With this law the limit is {most:,} states, not {G.n:,}; use fewer.")
-    names, weights = _weights(sums, problem)
+    names, weights = sum_weights(sums, problem)
     data, design = np.asarray(problem.data), np.asarray(averaged(G, np.eye(G.n), law))
     model = problem.noise or exact_noise(G.n)
     dust = computed_dust(data) if noise is None else relative_dust(data, model)
@@ -72,5 +72,5 @@ def injected(
             "Check the law, which may be too long, and "
             + ("the uncertainties." if noise else "give noise= if the data were measured.")
         )
-    spectra = (like_input(part, problem.states, p, Q) for part in found[:3])
-    return Injection(*spectra, *found[3:7], typical, problem.states, names, level)
+    estimate, lower, upper = (like_input(part, problem.states, p, Q) for part in found[:3])
+    return Injection(estimate, lower, upper, *found[3:7], typical, problem.states, names, level)

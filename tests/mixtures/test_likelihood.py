@@ -50,6 +50,16 @@ def test_a_cost_of_ones_fits_mixture_weights():
     assert x / len(A) == pytest.approx([root, 1 - root], rel=1e-9)
 
 
+def test_columns_that_differ_in_a_few_of_many_rows():
+    A = np.ones((60_000, 2))
+    A[[7, 11, 13], 0] = 2.0, 0.5, 1.0
+    assert poisson(A, np.ones(len(A)), cost=np.ones(2)) / len(A) == pytest.approx([0.5, 0.5])
+
+
+def test_a_count_far_below_the_others():
+    assert poisson(np.eye(2), np.array([1e12, 1e-320])) == pytest.approx([1e12, 0])
+
+
 def test_no_maximum_and_nan_are_refused():
     with pytest.raises(ip.InputError, match="no maximum"):
         poisson(np.eye(2), np.ones(2), cost=np.array([1.0, 0.0]))
