@@ -11,6 +11,7 @@ import numpy as np
 from invprob._evolve import dense, routes, stiff
 from invprob._evolve.batches import Grouping, gathered, on_any_mesh
 from invprob._evolve.derivatives import Rule, apply
+from invprob._evolve.undoing import Inverse
 from invprob._model.arrays import Array, is_traced, namespace
 from invprob._model.errors import LimitError
 from invprob._model.generator import Generator
@@ -120,7 +121,7 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
     if grouping.is_empty:
         return jnp.zeros((*grouping.batch, n))
     if inverse:
-        return _grouped(routes.Inverse(), G.rates.layout(False), values, G.loss, x, t)
+        return _grouped(Inverse(), G.rates.layout(False), values, G.loss, x, t)
     layout = G.rates.layout(*((False, True) if traced else (pulls,)))
     entrywise = entrywise or routes.squares(layout)
     # Where the rates are known, as they also are under a plain grad, one route is compiled.
@@ -174,7 +175,7 @@ def _times(matrix: Array, x: Array, pulls: bool) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _grouped(rule: Rule, layout: Layout, values: Array, loss: Array, x: Array, t: Array) -> Array:
-    grouping = Grouping(loss.shape[:-1], x.shape[:-1], t.shape, isinstance(rule, routes.Inverse))
+    grouping = Grouping(loss.shape[:-1], x.shape[:-1], t.shape, isinstance(rule, Inverse))
 
     def act(layout: Layout, *arrays: Array) -> Array:
         inputs = grouping.inputs(*(array.astype(float) for array in arrays))

@@ -8,6 +8,7 @@ errors from doubling with each squaring.
 Below `exponential`, a matrix's own axes come first and its batch last, where tiny ones vectorise.
 """
 
+from functools import partial
 from math import factorial
 
 import jax
@@ -80,7 +81,7 @@ def power_pullback(
 ) -> tuple[Array, Array, Array]:
     """The cotangents of `power`'s arguments. Squares are kept a few at a time, and made again."""
     jumps, to_arguments, count = jax.vjp(
-        lambda *arguments: _first_step(*arguments, inverse), rates, loss, t, has_aux=True
+        partial(_first_step, inverse=inverse), rates, loss, t, has_aux=True
     )
     polynomial = _polynomial(jumps)
     first = polynomial if inverse else _normalised(polynomial)

@@ -232,6 +232,8 @@ def _lowered(*leaves: Array, **parameters: Any) -> list[Array]:
     shapes = _shapes(*leaves, **parameters)
     if all(shape.size == 0 for shape in shapes):
         return [jnp.zeros(shape.shape) for shape in shapes]
+    # XLA would spend seconds folding a large constant generator, at one number a microsecond.
+    leaves = tuple(jax.lax.optimization_barrier(x) if x.size > 10_000 else x for x in leaves)
     return _evaluate(*leaves, **parameters)
 
 

@@ -174,8 +174,8 @@ class Solver:
         del spaces, ours, larger, V, W, resolvent
         half = np.array([span / 2])
         ends = (p, self.evolve(v, half, True)[0]), (self.evolve(p, half, False)[0], v)
-        for end in ends:
-            yield from self.pairing(*end, span / 2, halvings + 1)
+        for start, end in ends:
+            yield from self.pairing(start, end, span / 2, halvings + 1)
 
 
 def _length(x: np.ndarray) -> float:

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._evolve import checkpoints, dense, series, squaring, stiff
+from invprob._evolve import dense, series, series_adjoint, squaring, stiff
 from invprob._evolve.derivatives import Rule, Wanted
-from invprob._evolve.series import Series
+from invprob._evolve.uniformised import Uniformised
 from invprob._model.arrays import Array, namespace
-from invprob._model.layouts import Full, Layout, padded
+from invprob._model.layouts import Full, Layout
 
 # Up to this size a sparse generator is as accurate as a dense one, entry by entry.
 ENTRYWISE_STATES = 1024
@@ -24,8 +24,6 @@ ENTRYWISE_STATES = 1024
 MOST_ENTRYWISE_STEPS, MOST_STEPS = 3e5, 1.5e6
 # The series may take this long, in nominal nanoseconds, to be right in each entry when asked.
 _PATIENCE = 3e10
-# Running backward past this λt magnifies rounding beyond the range of float64.
-MOST_INVERSE_JUMPS = 2000.0
 
 
 def squares(layout: Layout) -> bool:
@@ -86,8 +84,8 @@ class Action(Rule):
         def by_series(horizon: Array = np.inf) -> tuple[Array, Array]:
             clipped = jnp.minimum(valid, horizon)
             fits = series_cost(layout, fastest * clipped.max(), *sizes) < np.inf
-            run = Series(layout, values, loss, jnp.where(fits, clipped, 0.0), self.pulls)
-            result, steps = run.total(jnp.where(fits, x, jnp.nan), self.entrywise)
+            run = Uniformised(layout, values, loss, jnp.where(fits, clipped, 0.0), self.pulls)
+            result, steps = series.total(run, jnp.where(fits, x, jnp.nan), self.entrywise)
             return result, jnp.where(fits & (valid.max() <= horizon), steps, np.inf)
 
         def by_squaring() -> tuple[Array, Array]:
@@ -117,8 +115,8 @@ class Action(Rule):
 
         def by_series() -> Array:
             steps, spoiled = _usable(note)
-            run = Series(layout, values, loss, t, self.pulls)
-            return run.total(x, self.entrywise, steps)[0] * spoiled
+            run = Uniformised(layout, values, loss, t, self.pulls)
+            return series.total(run, x, self.entrywise, steps)[0] * spoiled
 
         def by_stiff_route() -> Array:
             if squares(layout):
@@ -135,12 +133,13 @@ class Action(Rule):
 
         def by_series() -> Any:
             steps, spoiled = _usable(note)
-            run = Series(layout, values, loss, t, self.pulls)
-            return kept(run.pullback(x, cotangent * spoiled, steps, rates, times))
+            run = Uniformised(layout, values, loss, t, self.pulls)
+            return kept(series_adjoint.pullback(run, x, cotangent * spoiled, steps, rates, times))
 
         def by_stiff_route() -> Any:
             if not squares(layout):
-                return kept(stiff.pullback(layout, *inputs, cotangent, self.pulls, rates or times))
+                both = rates or times
+                return kept(stiff.pullback(layout, values, loss, x, t, cotangent, self.pulls, both))
             matrix, to_values = jax.vjp(layout.to_dense, values)
             matrix_bar, *others = squaring.pullback(matrix, loss, x, t, cotangent, self.pulls)
             return kept((*to_values(matrix_bar), *others))
@@ -161,66 +160,6 @@ def _usable(steps: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True)
-class Inverse(Rule):
-    """x expm(-Q t) by Taylor's polynomial, in steps so short that little cancels within one.
-
-    The inputs are as for `Action`, with one time for each vector. The note is the step count.
-    """
-
-    def shape(self, layout: Any, inputs: Any) -> tuple[int, ...]:
-        return inputs[2].shape[-2], 1, layout.n
-
-    def value(self, layout: Any, inputs: Any) -> tuple[Array, Array]:
-        values, loss, _, t = inputs
-        jumps = (layout.row_sums(values) + loss).max() * jnp.where(t >= 0, t, 0.0)
-        steps = jnp.floor(jnp.where(jumps <= MOST_INVERSE_JUMPS, jumps, 0.0).max() / 1.5) + 1
-        return self.again(layout, inputs, steps), steps
-
-    def again(self, layout: Any, inputs: Any, note: Array) -> Array:
-        values, loss, x, t = inputs
-        parts = _inverse_parts(layout, values, loss, t, note)
-        x = jax.lax.fori_loop(0, note.astype(int), lambda _, x: _step_back(layout, parts, x), x)
-        return x[:, None]
-
-    def pullback(
-        self, layout: Any, inputs: Any, note: Array, cotangent: Array, wanted: Wanted
-    ) -> Any:
-        values, loss, x, t = inputs
-        parts, to_inputs = jax.vjp(lambda *a: _inverse_parts(layout, *a, note), values, loss, t)
-
-        def visit(_: Array, x: Array, carry: Any) -> Any:
-            parts_bar, x_bar = jax.vjp(lambda *a: _step_back(layout, *a), parts, x)[1](carry[1])
-            return jax.tree.map(jnp.add, carry[0], parts_bar), x_bar
-
-        parts_bar, x_bar = checkpoints.backward(
-            lambda x: _step_back(layout, parts, x),
-            visit,
-            x,
-            note.astype(int),
-            (jax.tree.map(jnp.zeros_like, parts), cotangent[:, 0]),
-        )
-        values_bar, loss_bar, t_bar = to_inputs(parts_bar)
-        return values_bar, loss_bar, x_bar, t_bar
-
-
-def _inverse_parts(layout: Layout, values: Array, loss: Array, t: Array, steps: Array) -> Any:
-    exits = layout.row_sums(values) + loss
-    fits = exits.max() * t <= MOST_INVERSE_JUMPS
-    return exits, layout.arrange(values, False), t / steps * jnp.where(fits, 1.0, jnp.nan)
-
-
-def _step_back(layout: Layout, parts: Any, x: Array) -> Array:
-    """With λh up to 1.5, 26 terms leave out 3^27 / 27!, which is below rounding."""
-    exits, rates, h = parts
-
-    def horner(total: Array, k: Array) -> tuple[Array, None]:
-        wide = padded(total, layout.halo, layout.halo)
-        return x - h / k * layout.multiply(rates, wide, -exits * total, False), None
-
-    return jax.lax.scan(horner, x, jnp.arange(26.0, 0.0, -1.0))[0]
-
-
-@dataclass(frozen=True)
 class Propagator(Rule):
     """The inputs are dense rates, the loss and one time."""
 
@@ -230,15 +169,18 @@ class Propagator(Rule):
         return inputs[0].shape[-2:]
 
     def value(self, fixed: Any, inputs: Any) -> tuple[Array, Array]:
-        return dense.power(*inputs, self.inverse, settle=True), jnp.zeros_like(inputs[2])
+        rates, loss, t = inputs
+        return dense.power(rates, loss, t, self.inverse, settle=True), jnp.zeros_like(t)
 
     def again(self, fixed: Any, inputs: Any, note: Array) -> Array:
-        return dense.power(*inputs, self.inverse, settle=False)
+        rates, loss, t = inputs
+        return dense.power(rates, loss, t, self.inverse, settle=False)
 
     def pullback(
         self, fixed: Any, inputs: Any, note: Array, cotangent: Array, wanted: Wanted
     ) -> Any:
-        return dense.power_pullback(*inputs, cotangent, self.inverse)
+        rates, loss, t = inputs
+        return dense.power_pullback(rates, loss, t, cotangent, self.inverse)
 
     def width(self, inputs: Any) -> int:
         n = inputs[0].shape[-1]

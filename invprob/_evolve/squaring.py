@@ -6,8 +6,8 @@ Shapes are as in `series`.
 import jax
 import jax.numpy as jnp
 
-from invprob._evolve import dense
-from invprob._evolve.series import Series
+from invprob._evolve import dense, series
+from invprob._evolve.uniformised import Uniformised
 from invprob._model.arrays import EPS, Array
 from invprob._model.layouts import Full
 
@@ -20,7 +20,7 @@ def total(rates: Array, loss: Array, x: Array, t: Array, pulls: bool) -> Array:
     span = 2.0 ** jnp.clip(-jnp.ceil(jnp.log2(fastest)), -1020, 1020)
     digits = jnp.floor(t / span)
     rest = jnp.where(digits < 2**53, t - digits * span, 0.0)
-    x = Series(Full(len(loss)), rates, loss, rest, pulls).total(x, True)[0]
+    x = series.total(Uniformised(Full(len(loss)), rates, loss, rest, pulls), x, True)[0]
 
     def digit(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         span, _, matrix, x = state

@@ -56,7 +56,7 @@ class Network(NamedTuple):
 
 def attempt(
     network: Network, rates: Any, x: Any, t: Any, series_cost: Any, pulls: bool
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.float64]:
     """The action, or NaN if the series is the better hope; and a time after which nothing moves.
 
     Shapes are as in `series`. `series_cost` is the work that the series would take.
@@ -69,7 +69,8 @@ def attempt(
     failed, never = np.broadcast_to(np.nan, (*t.shape, n)), np.float64(np.inf)
     if not all(np.isfinite(array).all() for array in (rates, x, t)):
         return failed, never
-    flows = Flows(n, *map(np.asarray, network), rates)
+    drivers, sources, targets = map(np.asarray, network)
+    flows = Flows(n, drivers, sources, targets, rates)
     with np.errstate(all="ignore"):
         try:
             solver = Solver(flows, min(float(series_cost), MOST_WORK))
@@ -124,8 +125,7 @@ def traced_attempt(
     network: Network, rates: Array, x: Array, t: Array, series_cost: Array, pulls: bool
 ) -> tuple[Array, Array]:
     """`attempt` behind a callback."""
-    shapes = (len(x), t.shape[1], x.shape[1]), ()
-    shapes = tuple(jax.ShapeDtypeStruct(shape, float) for shape in shapes)
+    shapes = tuple(jax.ShapeDtypeStruct(s, float) for s in [(len(x), t.shape[1], x.shape[1]), ()])
     return jax.pure_callback(
         partial(attempt, pulls=pulls), shapes, network, rates, x, t, series_cost
     )

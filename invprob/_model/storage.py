@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._model.arrays import Array, concrete, namespace
+from invprob._model.arrays import Array, concrete, is_traced, namespace
 from invprob._model.layouts import Diagonals, Edges, Full, Layout, Table, padded, scatter
 from invprob._model.trees import Tree
 
@@ -165,7 +165,10 @@ class Sparse(Storage):
             origins, ends = self.pattern.layout.ends()[:: -1 if pulls else 1]
             return scatter(x[..., origins] * self.values, ends, self.n)
         layout = self.layout(pulls)
-        parts = layout.arrange(jnp.asarray(self.values, float), pulls)
+        values = jnp.asarray(self.values, float)
+        # XLA would spend seconds folding large constants.
+        values = values if is_traced(self.values) else jax.lax.optimization_barrier(values)
+        parts = layout.arrange(values, pulls)
         zeros = jnp.zeros((*np.broadcast_shapes(self.batch, x.shape[:-1]), self.n))
         x = padded(jnp.asarray(x, float), layout.halo, layout.halo)
         return layout.multiply(parts, x, zeros, pulls)
@@ -228,7 +231,7 @@ def from_scipy(matrix: Any) -> tuple[Storage, np.ndarray]:
     sample = (matrix.T if matrix.format == "csc" else matrix)[lines].tocoo()
     offsets = np.setdiff1d(sample.col - lines[sample.row], [0])
     offsets = -offsets[::-1] if matrix.format == "csc" else offsets
-    count = np.count_nonzero(matrix.data) - np.count_nonzero(diagonal)
+    count = int(np.count_nonzero(matrix.data) - np.count_nonzero(diagonal))
     if _fills_diagonals(n, offsets, count):
         values = np.concatenate([diagonal[:0], *map(matrix.diagonal, offsets)])
         if np.count_nonzero(values) == count:

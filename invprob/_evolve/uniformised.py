@@ -1,0 +1,59 @@
+"""A process seen at the ticks of a Poisson clock of rate λ: the chain P = I + Q / λ."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from invprob._model.arrays import Array
+from invprob._model.layouts import Layout, padded
+
+# A run of more steps gets some chance of staying in every state, so that the powers converge.
+_LONG_RUN = 2048
+
+
+class Chain(NamedTuple):
+    """P's diagonal, and the rest as its layout multiplies by it."""
+
+    stay: Array
+    parts: Any
+
+
+class Uniformised:
+    """One generator, in one direction, for times `t`. Its steps take vectors with a halo."""
+
+    def __init__(self, layout: Layout, values: Array, loss: Array, t: Array, pulls: bool) -> None:
+        self.layout, self.values, self.loss, self.pulls = layout, values, loss, pulls
+        fastest = (layout.row_sums(values) + loss).max()
+        self.rate = _uniform_rate(*jax.lax.stop_gradient((fastest, t.max())))
+        self.mean = self.rate * t
+
+    def chain(self, values: Array, loss: Array, pulls: bool) -> Chain:
+        exits = self.layout.row_sums(values) + loss
+        parts = jax.tree.map(lambda part: part / self.rate, self.layout.arrange(values, pulls))
+        return Chain((self.rate - exits) / self.rate, parts)
+
+    def wrap(self, x: Array) -> Array:
+        return padded(x, self.layout.halo, self.layout.halo)
+
+    def unwrap(self, x: Array) -> Array:
+        return x[..., self.layout.halo : self.layout.halo + self.layout.n]
+
+    def product(self, chain: Chain, x: Array, pulls: bool, source: Array = 0.0) -> Array:
+        total = self.layout.multiply(chain.parts, x, chain.stay * self.unwrap(x) + source, pulls)
+        return self.wrap(total)
+
+    def step(self, chain: Chain, x: Array, pulls: bool, source: Array = 0.0) -> Array:
+        # Fused with the next step, this one would be worked out again for each neighbour.
+        return jax.lax.optimization_barrier(self.product(chain, x, pulls, source))
+
+    def norm(self, x: Array) -> Array:
+        """A norm of each vector that P does not increase."""
+        return abs(x).max(-1) if self.pulls else abs(x).sum(-1)
+
+
+def _uniform_rate(fastest: Array, longest: Array) -> Array:
+    """λ, from the largest exit rate and time. Any rate above the first gives the same process."""
+    rate = fastest * jnp.where(fastest * longest > _LONG_RUN, 1.01, 1 + 1e-15)
+    unit = 1 / jnp.clip(jnp.where(longest > 0, longest, 1.0), 1e-270, 1e270)
+    return jnp.where(fastest == 0, unit, jnp.maximum(rate, 1e-30 * unit * (longest > 0)))
