@@ -2,6 +2,7 @@
 
 import abc
 from functools import cache, lru_cache
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
@@ -62,16 +63,25 @@ class Readings(abc.ABC):
 class NormalReadings(Readings):
     """Readings with normal errors. A detection limit is a reading plus a free, nonnegative gap."""
 
-    def __init__(self, data: np.ndarray, noise: Gaussian, extra: np.ndarray) -> None:
+    def __init__(
+        self, data: np.ndarray, noise: Gaussian, extra: np.ndarray, balanced: bool
+    ) -> None:
         super().__init__(data, noise.response)
         values, deviations, below = noise.readings(data)
         size = np.abs(values).max() or deviations[self.measured].max() or 1.0
+        own = hypot(*deviations[self.measured]) if balanced else 0.0
         deviations = np.maximum(np.hypot(deviations, extra), max(UNDERFLOW * size, 1e-305))
         self._weights, self._whitener = 1 / deviations[self.measured, None], None
         if noise.cov is not None:
             self._whitener = _whitener(
                 noise.cov[np.ix_(self.measured, self.measured)], deviations[self.measured]
             )
+        elif balanced:
+            # The total is as precise as the readings alone make it, up to a thousand times more.
+            spread = hypot(*deviations[self.measured])
+            stiffness = min(spread / max(own, 1e-300), 1e3) - 1
+            total = deviations[self.measured, None] / spread * (stiffness / spread)
+            self._whitener = np.diagflat(self._weights) + total
         self.scores = self._whitened(values[self.measured, None])[:, 0]
         self._gaps = np.eye(len(self.measured))[:, below[self.measured]] if below.any() else None
 
@@ -153,11 +163,16 @@ class CountReadings(Readings):
         return design * (self._share / deviations)[:, None], signal / deviations
 
 
-def readings_of(data: np.ndarray, noise: Noise, extra: np.ndarray | float = 0.0) -> Readings:
-    """Readings from bound noise; `extra` is a further standard deviation in each channel."""
+def readings_of(
+    data: np.ndarray, noise: Noise, extra: np.ndarray | float = 0.0, balanced: bool = False
+) -> Readings:
+    """Readings from bound noise; `extra` is a further standard deviation in each channel.
+
+    If it is `balanced` it moves mass between channels, and leaves their total alone.
+    """
     extra = extra + np.zeros(len(data))
     if isinstance(noise, Gaussian):
-        return NormalReadings(data, noise, extra)
+        return NormalReadings(data, noise, extra, balanced)
     assert isinstance(noise, Poisson)
     return CountReadings(data, noise, extra)
 

@@ -35,6 +35,7 @@ from invprob._model.storage import Dense
 _ROUGH = 1e-7
 _LEVEL = 0.999
 _CLEAR = 1e4
+_FEW_JUMPS = 20
 # An entry below this share of the mass may stand beside one that underflowed.
 _UNDERFLOWING = 1e-250
 
@@ -127,11 +128,12 @@ def _at_best_precision(
     loss = float(least_loss(process, p)) if isinstance(process, Generator) else 0.0
     if has_grid(process):
         found = noisy_age(process, p, exact_noise(len(p)), 0.95, tick, outliers=False)
-        # The spectrum may be an exact image of the process on the grid. Only a simple origin can
-        # show that; fits of a continuous spectrum at this precision are slow and lead nowhere.
+        # The spectrum may be an exact image of the process on the grid. Only a simple or a young
+        # origin can show that; other fits at this precision are slow and lead nowhere.
+        young = past.fastest * found.tau < _FEW_JUMPS
         with suppress(NotSimple):
-            exact = _Attempt(past, kept, p, dust, tick, simple=True)
-            if exact.sharp and exact.spare > exact.occupied:
+            exact = _Attempt(past, kept, p, dust, tick, simple=not young)
+            if exact.sharp and exact.spare > min(exact.occupied, 4 if young else inf):
                 return exact.finding(loss)
         return found
     dusty = _Attempt(past, kept, p, dust, tick)

@@ -34,7 +34,9 @@ def noisy_age(
     past, dust = Past(process, seen=seen_states(data, noise)), relative_dust(data, noise)
 
     def attempt(extra: np.ndarray) -> _Attempt:
-        return _Attempt(Search(past, readings_of(data, noise, extra), tick), extra, level)
+        # A grid's error can be large enough to excuse an empty origin, but it only moves mass.
+        balanced = noise.response is None and extra.sum() > 0.1 * np.nansum(data)
+        return _Attempt(Search(past, readings_of(data, noise, extra, balanced), tick), extra, level)
 
     if has_grid(process):
         # The grid's error depends on the age, so each is estimated from the other until they agree.
