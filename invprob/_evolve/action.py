@@ -19,6 +19,7 @@ from invprob._model.layouts import Layout
 from invprob._model.schedule import Schedule
 from invprob._model.storage import Dense
 
+MATRIX_STATES = 10_000
 # Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
 _SMALL_STATES = 64
 # The most numbers in tiny propagators that are made for many times.
@@ -134,6 +135,11 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
         is_stiff = bool(routes.is_stiff(layout, mean, *grouping.sizes, entrywise))
     if is_stiff and not traced and not routes.squares(layout):
         return _on_host(G, layout, grouping, x, t, pulls, entrywise)
+    if is_stiff and routes.squares(layout) and n > MATRIX_STATES:
+        raise LimitError(
+            f"The largest rate times t is {mean:.3g}, which needs dense products of {n:,} states, "
+            f"past the limit of {MATRIX_STATES:,}. Pass a sparse matrix, or use a shorter time."
+        )
     rule = routes.Action(pulls, entrywise, None if is_stiff and G.batch else is_stiff)
     return _grouped(rule, layout, values, G.loss, x, t)
 
@@ -196,17 +202,12 @@ def _on_host(
         values, loss, x, t = (array[index] for array in inputs)
         fastest = float((layout.row_sums(values) + loss).max())
 
-        def cost(t: np.ndarray, fastest: float = fastest) -> Array:
-            return routes.series_cost(
-                layout, np.float64(fastest * float(t.max())), *grouping.sizes, fine
-            )
-
-        result, horizon = stiff.attempt(
-            *stiff.Network.of(layout, values, loss), x, t, cost(t), pulls
-        )
+        cost = _series_cost(layout, fastest, t, grouping, fine)
+        network, rates = stiff.Network.of(layout, values, loss)
+        result, horizon = stiff.attempt(network, rates, x, t, cost, pulls)
         if np.isnan(result.flat[0]) and np.isfinite(x).all() and np.isfinite(t).all():
             t = np.minimum(t, horizon)
-            if cost(t) == np.inf:
+            if _series_cost(layout, fastest, t, grouping, fine) == np.inf:
                 raise LimitError(
                     f"The largest rate times t is {fastest * float(t.max()):.3g}: too many steps "
                     f"for {G.n:,} states, and no implicit method fits in memory and reaches the "
@@ -217,6 +218,10 @@ def _on_host(
             result = np.asarray(_grouped(rule, layout, values, loss, x[:, None], t))
         results.append(result)
     return grouping.restore(np.stack(results) if outer else results[0])
+
+
+def _series_cost(layout: Layout, rate: float, t: Array, grouping: Grouping, fine: bool) -> Array:
+    return routes.series_cost(layout, np.float64(rate * float(t.max())), *grouping.sizes, fine)
 
 
 @partial(jax.jit, static_argnums=(4, 5))

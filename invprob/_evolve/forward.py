@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._evolve.action import propagator, push
+from invprob._evolve.action import MATRIX_STATES, propagator, push
 from invprob._model.arrays import Array, batch_shape, checked, is_pandas, is_traced, namespace
 from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob._model.generator import Generator
@@ -15,7 +15,6 @@ from invprob._model.labels import like_input
 from invprob._model.schedule import Schedule, as_process
 from invprob._model.spectra import as_spectrum, as_time
 
-MATRIX_STATES = 10_000
 # The most numbers that one result may hold: 4 GB, and three times that on the way.
 RESULT_ENTRIES = 5e8
 INVERSE_TOLERANCE = 1e-10

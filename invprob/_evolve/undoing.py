@@ -20,7 +20,7 @@ MOST_INVERSE_JUMPS = 2000.0
 class Inverse(Rule):
     """x expm(-Q t) by Taylor's polynomial, in steps so short that little cancels within one.
 
-    The inputs are as for `routes.Action`, with one time for each vector. The note is the step count.
+    The inputs are those of `routes.Action`, one time for each vector. The note counts the steps.
     """
 
     def shape(self, layout: Any, inputs: Any) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from scipy import sparse, stats
 from scipy.sparse.linalg import expm_multiply
 
 import invprob as ip
-from invprob._evolve import jump_counts, resolvent, stiff
+from invprob._evolve import action, jump_counts, resolvent, stiff
 from invprob._evolve.action import error_bound, pull
 from tests.evolve.exact import assert_each_entry
 from tests.evolve.models import balanced, irregular, lattice, line, point, ring
@@ -80,6 +80,12 @@ def test_equilibrium_where_no_factorisation_fits(monkeypatch):
     monkeypatch.setattr(stiff, "_SETTLING_WORK", 1e7)
     with pytest.raises(ip.LimitError, match="too many steps"):
         ip.forward(line(np.ones(n - 1), np.ones(n - 1)), point(n), 1e12)
+
+
+def test_dense_products_past_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr(action, "MATRIX_STATES", 99)
+    with pytest.raises(ip.LimitError, match="sparse matrix"):
+        ip.forward(ring(100).toarray(), point(100), 1e9)
 
 
 def test_traced_calls_choose_the_same_routes():
