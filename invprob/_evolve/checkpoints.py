@@ -14,7 +14,6 @@ import numpy as np
 from invprob._model.arrays import Array
 
 _MOST_PASSES = 40
-SLOTS = 24
 
 
 def backward(
@@ -25,7 +24,9 @@ def backward(
     carry: Any,
 ) -> Any:
     """`carry = visit(k, x_k, carry)` for k from `count - 1` to 0, where x_k+1 = advance(x_k)."""
-    slots = int(np.clip(2**27 // max(first.size, 1), 10, SLOTS))
+    # 24 slots, but more while they fit in 8 MB and fewer if they would pass 1 GB.
+    size = max(first.size, 1)
+    slots = min(128, max(2**20 // size, min(24, 2**27 // size), 10))
     # reach[f, r] states can be visited in r passes from a checkpoint with f slots above it.
     table = np.ones((slots, _MOST_PASSES))
     for free in range(1, slots):

@@ -202,13 +202,13 @@ def test_the_memory_of_a_gradient_does_not_depend_on_the_steps():
         return ip.forward(G, point(n, n // 2), t) @ places**2.0
 
     compiled = jax.jit(jax.grad(variance)).lower(G, 1.0).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 150 * 8 * n
+    assert compiled.memory_analysis().temp_size_in_bytes < 4e6  # 4,000 steps would take 64 MB.
     # Scaling every rate scales the variance, 2 t.
     for t in (3.0, 4000.0):
         assert compiled(G, t).rates.values.sum() == pytest.approx(2 * t, rel=1e-9)
 
 
-@pytest.mark.parametrize("count", [1, 20, 3000])
+@pytest.mark.parametrize("count", [1, 20, 20_000])
 def test_checkpoints_give_every_state_in_reverse(count):
     def visit(k, x, carry):
         expected, right = carry
