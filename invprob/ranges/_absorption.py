@@ -21,7 +21,7 @@ from invprob.ranges._histogram import (
     energy_bins,
     usual_bins,
 )
-from invprob.ranges._observations import as_depths, as_edges
+from invprob.ranges._observations import as_edges, as_known
 from invprob.ranges._posterior import Likelihood, Posterior, as_result
 from invprob.ranges._quadrature import summarise
 from invprob.ranges._spectra import as_density
@@ -114,7 +114,7 @@ class AbsorptionModel:
 
         The likelihood is interpolated between the cells' centres; the prior is flat by default.
         """
-        depths, level = as_depths(ranges, "ranges"), as_level(level)
+        depths, level = as_known(ranges, "ranges"), as_level(level)
         if not depths.size or not ((depths >= 0) & (depths < np.inf)).all() or self.cells[0] < 0:
             raise InputError("Give one or more finite ranges; no range or energy may be negative.")
         distinct, index = np.unique(depths, return_inverse=True)

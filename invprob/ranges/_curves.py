@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from invprob._model.arrays import TINY, Array, namespace
+from invprob._model.arrays import Array, namespace
+
+# What stands for zero: small enough to vanish, and large enough for finite derivatives.
+_ZERO = 1e-100
 
 
 class Curve(NamedTuple):
@@ -18,7 +21,7 @@ class Curve(NamedTuple):
 
     def __call__(self, x: Array) -> Array:
         xp = namespace(x, self.pieces)
-        return xp.exp(self.at_log(xp.log(xp.maximum(x, TINY))))
+        return xp.exp(self.at_log(xp.log(xp.maximum(x, _ZERO))))
 
     def at_log(self, log_x: Array) -> Array:
         """log y at log x."""

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from invprob._inverse.readings import as_level
-from invprob._inverse.unmix import Unmixed, unmix
+from invprob._inverse.unmix import unmix
 from invprob._model.arrays import EPS
 from invprob._model.errors import ImpossibleError, LimitError
 from invprob._model.noise import Poisson
+from invprob.ranges._bounds import bounds
 from invprob.ranges._observations import as_counts, as_edges, as_spread
 from invprob.ranges._shapes import evenly, fitting_shapes, separation
 from invprob.ranges._unfolded import MISFIT, Count, Unfolded
@@ -85,26 +86,30 @@ class Unfolding:
         else:
             self.shapes = np.eye(len(self.nodes))
         self.design = self.shapes @ response
+        self.best = unmix(
+            self.design, data.counts, Poisson(background=data.background), intervals=False
+        )
 
     def between(self, lowest: float, highest: float) -> Count:
-        found, _, parts = self._fit(np.array([lowest, highest], dtype=float))
-        return Count(float(parts.sum()), float(found.sum_lower[0]), float(found.sum_upper[0]))
+        parts, lower, upper = self._binned(np.array([lowest, highest], dtype=float))
+        return Count(float(parts.sum()), float(lower[0]), float(upper[0]))
 
     def result(self, edges: np.ndarray, unit: str, range_unit: str, subject: str) -> Unfolded:
-        found, amounts, parts = self._fit(edges)
-        consistent = bool(found.consistent or found.misfit < _TOLERATED * self.data.counts.sum())
+        best, data = self.best, self.data
+        consistent = bool(best.consistent or best.misfit < _TOLERATED * data.counts.sum())
         if not consistent:
             warnings.warn(MISFIT, stacklevel=4)
+        parts, lower, upper = self._binned(edges)
         estimate = parts.sum(1)
         return Unfolded(
             edges=edges,
             estimate=estimate,
-            lower=np.minimum(found.sum_lower, estimate),
-            upper=np.maximum(found.sum_upper, estimate),
+            lower=lower,
+            upper=upper,
             energy=parts @ self.nodes / np.where(estimate > 0, estimate, np.nan),
-            range_edges=self.data.edges,
-            counts=self.data.counts,
-            fitted=amounts @ self.design + self.data.background,
+            range_edges=data.edges,
+            counts=data.counts,
+            fitted=best.estimate @ self.design + data.background,
             consistent=consistent,
             level=self.level,
             unit=unit,
@@ -113,25 +118,24 @@ class Unfolding:
             _between=self.between,
         )
 
-    def _fit(self, edges: np.ndarray) -> tuple[Unmixed, np.ndarray, np.ndarray]:
-        """The bounds of the bins, each shape's amount, and each node's count in each bin."""
-        shapes, sharp = self.shapes, self.shapes.max(1) == 1
+    def _binned(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each node's count in each bin, and the ends of the bins' intervals."""
+        shapes, amounts, sharp = self.shapes, self.best.estimate, self.shapes.max(1) == 1
         left, right, overlap = _shares(self.nodes, self.grid, edges)
+        lines, ramps = (amounts * sharp) @ shapes, (amounts * ~sharp) @ shapes
+        parts = (left + right) / 2 * lines + overlap * ramps
         # A line on an edge may be just to either side of it, so it comes twice, once for each.
         twice = np.flatnonzero(sharp & (shapes @ (left != right).any(0) > 0))
-        rows = np.append(np.arange(len(shapes)), twice)
         once = np.where(sharp, left @ shapes.T, overlap @ shapes.T)
-        found = unmix(
-            self.design[rows],
+        lower, upper = bounds(
+            np.vstack([self.design, self.design[twice]]),
+            np.append(amounts, 0.0 * twice),
             self.data.counts,
-            Poisson(background=self.data.background),
-            level=self.level,
-            sums=np.hstack([once, right @ shapes[twice].T]),
-            intervals=False,
+            self.data.background,
+            np.hstack([once, right @ shapes[twice].T]),
+            self.level,
         )
-        amounts = np.bincount(rows, found.estimate)
-        lines, ramps = (amounts * sharp) @ shapes, (amounts * ~sharp) @ shapes
-        return found, amounts, (left + right) / 2 * lines + overlap * ramps
+        return parts, np.minimum(lower, parts.sum(1)), np.maximum(upper, parts.sum(1))
 
 
 def _shares(nodes: np.ndarray, grid: slice, edges: np.ndarray) -> list[np.ndarray]:

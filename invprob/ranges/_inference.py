@@ -17,7 +17,7 @@ from invprob.ranges._setup import Setup
 from invprob.ranges._slowing import HEADROOM, Slowing
 from invprob.ranges._spectra import as_density
 
-MOST_PARTICLES = 10**7
+MOST_PARTICLES, LARGEST_BEAM = 10**7, 1e12
 # A prior reaches this far below the model's limit, where the range goes on as a power law.
 _FOOTROOM = 1e-3
 # A prior that puts the energy more standard deviations than this from a range rules it out.
@@ -69,14 +69,19 @@ class Question:
     def of_beam(self, counts: Any, spread: float) -> Posterior:
         """One posterior for the energy that all particles share."""
         each = np.ones(self.shape) if counts is None else as_counts(counts, self.shape)
+        if each.sum() > LARGEST_BEAM:
+            raise LimitError(f"A beam may have up to {LARGEST_BEAM:g} particles; check the counts.")
         totals = np.bincount(self.index, each.ravel())
         stops, totals = self.stops.at(totals > 0), totals[totals > 0]
         slope = self.curves.mean.slope(np.exp(self.curves.mean.nodes))
         curves = reweighted(self.curves, 1, 1, (spread * slope) ** 2)
         likelihood = _posterior.one_beam(curves, stops, totals, self.shared)
         found = summarise(*likelihood, self.prior, self.level)
+        # The median of the stops that have an upper end, if any has, speaks for the beam.
         order = np.argsort(stops.low.centre)
-        median = stops.at(order[[np.searchsorted(totals[order].cumsum(), totals.sum() / 2)]])
+        if (bounded := stops.high.centre[order] < np.inf).any():
+            order = order[bounded]
+        median = stops.at(order[[np.searchsorted(totals[order].cumsum(), totals[order].sum() / 2)]])
         widened = reweighted(curves, 1, 1, self.shared)
         self._refuse_unsound(found, widened, median, lambda _: "Where the beam stopped")
         return self._result(found, likelihood, np.array(0), f"; one beam of {totals.sum():,.0f}")
@@ -102,6 +107,8 @@ class Question:
                 f"{told(unbounded.argmax())} has no upper end, so the energy rests on the prior. "
                 f"Give a prior that ends or dies away below {highest:g} {unit}."
             )
+        # A posterior that reaches far into the last stretch would go on beyond it.
+        outside |= ~ruled_out & (found.upper > (1 + HEADROOM) / 2 * highest)
         if outside.any():
             raise InputError(
                 f"{told(outside.argmax())} means an energy outside the model's {lowest:g} to "

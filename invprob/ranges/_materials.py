@@ -1,6 +1,7 @@
 """What the particles stop in."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
@@ -44,10 +45,10 @@ _BUILT_IN: dict[str, tuple[Any, float, float]] = {
 }
 MATERIALS = tuple(_BUILT_IN)
 
-# Other spellings, as letters only; the long ones head NIST's and the PDG's tables.
+# Other spellings, without spaces or punctuation; the long ones head NIST's and the PDG's tables.
 _SPELLINGS = {
-    "water": "waterliquid liquidwater waterliquidho",
-    "air": "dryair airdrynearsealevel airdryatm",
+    "water": "waterliquid liquidwater waterliquidh2o",
+    "air": "dryair airdrynearsealevel airdry1atm",
     "PMMA": "acrylic lucite perspex plexiglas polymethylmethacrylate "
     "polymethylmethacralateluciteperspex polymethylmethacralateluciteperspexplexiglass",
     "aluminium": "aluminum al aluminumal",
@@ -112,20 +113,20 @@ class Material(eqx.Module):
 
 def built_in_name(name: str) -> str | None:
     """The entry of `MATERIALS` that `name` spells, if there is one."""
-    return _by_letters().get(_letters(name))
+    return _by_spelling().get(_plain(name))
 
 
 @cache
-def _by_letters() -> dict[str, str]:
+def _by_spelling() -> dict[str, str]:
     return {
-        _letters(spelling): name
+        _plain(spelling): name
         for name in MATERIALS
         for spelling in (name, *_SPELLINGS.get(name, "").split())
     }
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"\\sub|[^a-z]", "", str(name).lower())
+def _plain(name: str) -> str:
+    return re.sub(r"\\sub|[\s_,(){}-]", "", str(name).lower())
 
 
 def as_density(density: Any) -> Array:
@@ -148,7 +149,7 @@ def _elements(formula: Any) -> tuple[Element, ...]:
     if isinstance(formula, tuple) and formula and all(isinstance(e, Element) for e in formula):
         return formula
     if isinstance(formula, str):
-        return _parsed(formula)
+        return _parsed(unicodedata.normalize("NFKC", formula))
     if not isinstance(formula, Mapping) or not formula:
         raise InputError("formula must be text such as 'H2O', or {element: share of the mass}.")
     shares = real_array(list(formula.values()), "The shares of the mass")

@@ -8,16 +8,16 @@ from invprob._model.arrays import checked, is_traced, real_array
 from invprob._model.errors import InputError
 
 
-def as_depths(values: Any, name: str) -> np.ndarray:
-    """Depths that are known numbers and not NaN."""
-    depths = real_array(values, name)
-    if is_traced(depths):
+def as_known(values: Any, name: str) -> np.ndarray:
+    """Numbers that are neither traced nor NaN."""
+    numbers = real_array(values, name)
+    if is_traced(numbers):
         raise InputError(
             f"{name} is traced, but this runs on the host; use log_likelihood instead."
         )
-    depths = np.asarray(depths)
+    numbers = np.asarray(numbers)
     return checked(
-        depths, ~np.isnan(depths), lambda at: f"{name}{list(at) or ''} is NaN; leave it out."
+        numbers, ~np.isnan(numbers), lambda at: f"{name}{list(at) or ''} is NaN; leave it out."
     )
 
 
@@ -37,7 +37,7 @@ def as_intervals(
     if stopped_in is not None:
         low, high = _in_layers(stopped_in, passed, bounds)
     elif ranges is not None:
-        low = as_depths(ranges, "ranges")
+        low = as_known(ranges, "ranges")
         high = _passing(passed, np.inf, low)
     else:
         low, high = _between(between)
@@ -56,7 +56,7 @@ def _passing(passed: np.ndarray, value: float, otherwise: np.ndarray) -> np.ndar
 
 def _between(between: Any) -> list[np.ndarray]:
     try:
-        low, high = np.broadcast_arrays(*(as_depths(end, "between") for end in between))
+        low, high = np.broadcast_arrays(*(as_known(end, "between") for end in between))
     except InputError:
         raise
     except (TypeError, ValueError):
@@ -92,8 +92,8 @@ def as_counts(counts: Any, shape: tuple[int, ...]) -> np.ndarray:
         raise InputError(f"counts has shape {found.shape}, but there are {shape} places to stop.")
     checked(
         found,
-        (found >= 0) & (found < 1e300),
-        lambda at: f"counts{list(at)} is {found[at]:g}; a count is finite and not negative.",
+        (found >= 0) & (found < 1e100),
+        lambda at: f"counts{list(at)} is {found[at]:g}; give a count from 0 to 1e100.",
     )
     if not found.any():
         raise InputError("Every count is zero; there is nothing to infer from.")
@@ -102,7 +102,7 @@ def as_counts(counts: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def as_edges(edges: Any, name: str) -> np.ndarray:
     """The edges of bins: two or more, rising."""
-    found = as_depths(edges, name)
+    found = as_known(edges, name)
     if found.ndim != 1 or len(found) < 2 or not (found[1:] > found[:-1]).all():
         raise InputError(f"{name} must be two or more edges of bins, in rising order.")
     return found

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from invprob._model.arrays import Array, real_array
+from invprob._model.arrays import Array
 from invprob._model.errors import ImpossibleError
 from invprob._model.results import Result
 from invprob.ranges._law import law_at, log_between, reweighted
+from invprob.ranges._observations import as_known
 from invprob.ranges._quadrature import LogLikelihood, Summary, Window, summarise
 from invprob.ranges._readings import Stops, plain_stops
 from invprob.ranges._slowing import Slowing
@@ -130,7 +131,7 @@ class Posterior(Result):
 
     def density(self, energy: Any) -> np.ndarray:
         """The density per unit of energy: the shape of `mean`, followed by that of `energy`."""
-        energy = real_array(energy, "energy")
+        energy = as_known(energy, "energy")
         return self._density(energy.ravel()).reshape(np.shape(self.mean) + energy.shape)[()]
 
     def headline(self) -> str:

@@ -53,7 +53,8 @@ def fitting_shapes(
                 response, design[amounts > 0], counts, amounts @ design + background
             )
             worst = np.maximum.reduceat(scores, knots[:-1]) * (widths > 1)
-            split = worst > max(_SIGNIFICANT, worst.max() / 2)
+            # One bad stretch disturbs the fit of its neighbours, so the worst go first.
+            split = worst > max(_SIGNIFICANT, worst.max() / 2 ** (1 + attempt // 3))
             freed = split & (np.diff(place[knots]) < 1.5 * CLOSEST)
             if not split.any():
                 return shapes

@@ -16,7 +16,7 @@ from invprob.ranges._histogram import (
     energy_bins,
     usual_bins,
 )
-from invprob.ranges._observations import as_depths, as_edges, as_spread
+from invprob.ranges._observations import as_edges, as_known, as_spread
 from invprob.ranges._readings import as_reading, near_interface
 from invprob.ranges._setup import Setup
 from invprob.ranges._slowing import HEADROOM
@@ -42,7 +42,7 @@ def binned(
         if edges is None:
             raise InputError("Give the edges of the bins; or, for the ranges themselves, ranges=.")
         return counts, edges
-    depths = as_depths(ranges, "ranges").ravel()
+    depths = as_known(ranges, "ranges").ravel()
     if not depths.size or not (np.abs(depths) < 1e100).all():
         raise InputError("ranges must be one or more finite numbers.")
     if edges is None:

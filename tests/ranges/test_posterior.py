@@ -130,6 +130,13 @@ def test_went_through_is_a_lower_bound():
     assert mixed.mean == pytest.approx([found.mean, STACK.posterior(13.0, prior=(150, 200)).mean])
 
 
+def test_a_beam_that_partly_went_through():
+    passed = np.exp(WATER.log_likelihood(np.linspace(26.2, 31, 481)[:, None], GRID[::20]))
+    weights = np.exp(WATER.log_likelihood(26.0, GRID[::20])) * np.trapezoid(passed, axis=0) ** 2
+    found = WATER.posterior([26.0, 26.2, 26.2], went_through=[False, True, True], beam=True)
+    assert_matches(found, weights, GRID[::20])
+
+
 def test_a_beam_in_plates():
     grid, counts = np.linspace(100, 125, 2001), [30, 60, 10]
     ends = [(6, 8), (8, 9), (9, 11)]
@@ -171,6 +178,8 @@ def test_intervals_cover_simulated_beams():
         (lambda: WATER.posterior(np.inf), "finite"),
         (lambda: WATER.posterior([]), "no ranges"),
         (lambda: WATER.posterior(), "Give one of"),
+        (lambda: WATER.posterior(26.0, resolution=1e9), "outside the model"),
+        (lambda: WATER.posterior([26.0], beam=True, counts=[1e50]), "up to"),
         (lambda: WATER.posterior(1e90), "outside the model"),
         (lambda: WATER.posterior(1e-300), "outside the model"),
         (lambda: WATER.posterior(26.0, prior=(100, 120)), "out of reach"),

@@ -175,6 +175,12 @@ def test_a_model_passes_through_transformations(compiles_nothing):
         RangeModel("alpha", "air").posterior(0.005)
 
 
+def test_the_gradient_is_finite_before_the_last_layer():
+    stack = RangeModel("proton", [("water", 10.0), ("air", 1.0), ("lead", 1.0)])
+    assert jax.grad(stack.range)(100.0) == pytest.approx(1 / 7.289, rel=0.003)
+    assert jax.grad(stack.energy)(7.718) == pytest.approx(7.289, rel=0.003)
+
+
 def test_layers_of_one_material_change_nothing():
     slices = RangeModel("proton", [("water", 1.0), ("water", 0.0), ("water", 9.0), ("water", 1.0)])
     energy = np.array([5.0, 60.0, 200.0])
@@ -203,6 +209,7 @@ def test_layers_hand_the_energy_on():
         (lambda: RangeModel("muon", "water", per_nucleon=True), "no nucleons"),
         (lambda: RangeModel("electron", "water"), "not modelled"),
         (lambda: RangeModel("Fe-56", "water"), "not modelled"),
+        (lambda: RangeModel("proton", "Si3"), "no built-in material"),
         (lambda: RangeModel("proton", "cheese"), "no built-in material"),
         (lambda: RangeModel("proton", "water", unit="inch"), "not known"),
         (lambda: RangeModel("proton", ["water", "lead"]), "pairs"),

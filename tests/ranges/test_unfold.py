@@ -70,13 +70,25 @@ def test_a_continuum_is_found_to_about_its_counting_error():
     assert WATER.posterior(16.0, prior=found).mean == pytest.approx(WATER.energy(16.0), abs=0.3)
 
 
-@pytest.mark.parametrize(("bins", "scale"), [(1, 1.0), (1000, 1.0), (80, 1e-20), (80, 1e9)])
+@pytest.mark.parametrize(
+    ("bins", "scale"), [(1, 1.0), (1000, 1.0), (80, 1e-20), (80, 1e-8), (80, 1e-3), (80, 1e9)]
+)
 def test_extreme_histograms(bins, scale):
     edges = np.linspace(14, 18, bins + 1)
     found = WATER.unfold(scale * WATER.distribution({150: 1000}, edges), edges)
     assert found.fitted.sum() == pytest.approx(1000 * scale, rel=1e-6)
     if bins > 1:
         assert found.between(147, 153).estimate == pytest.approx(1000 * scale, rel=1e-3)
+
+
+def test_the_intervals_of_a_continuum_cover():
+    rng, edges, bins = np.random.default_rng(5), np.linspace(8, 25, 41), np.arange(110.0, 191, 10)
+    expected, inside = WATER.distribution(([60, 300], [2.4e5]), edges), []
+    for _ in range(30):
+        found = WATER.unfold(rng.poisson(expected), edges, energies=bins, level=0.68)
+        inside.append((found.lower < 1e4) & (found.upper > 1e4))
+    # 240 bins have a standard error of 3 points.
+    assert np.mean(inside) == pytest.approx(0.68, abs=0.09)
 
 
 def test_a_peak_narrower_than_straggling_is_flagged():
