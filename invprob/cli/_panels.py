@@ -72,7 +72,9 @@ def panel_model(
         )
     states = list(dict.fromkeys(end for pair in options["transitions"] for end in pair))
     states = sorted(states, key=int) if all(s.isdecimal() for s in states) else states
-    variables = [v for name, text in formulas.items() for v in Design(text, [0], name).variables]
+    variables = [
+        v for name, text in formulas.items() for v in Design(text, [0], name, table.has).variables
+    ]
     data = {
         name: _values(table, name)
         for name in (*variables, columns["time"], columns["weights"])
@@ -96,7 +98,8 @@ def panel_model(
 
 def _values(table: Table, name: str) -> np.ndarray:
     values = table.values(name)
-    return np.where(table.blank(name), None, values) if values.dtype == object else values
+    values[table.blank(name)] = None
+    return values
 
 
 def _labels(table: Table, name: str, labels: list[str] | None) -> np.ndarray:

@@ -12,6 +12,7 @@ import pandas as pd
 from invprob._evolve.intervals import FEW_CASES
 from invprob._inverse.passes import pack
 from invprob._model.arrays import Array
+from invprob._model.errors import LimitError
 from invprob.fit._scheme import Scheme, Sighting
 from invprob.fit._visits import Visits
 
@@ -19,6 +20,7 @@ from invprob.fit._visits import Visits
 PAIRS_PER_BLOCK = 4096
 VECTOR_ENTRIES_PER_BLOCK = 1600
 MATRIX_ENTRIES_PER_BLOCK = 2**15
+MOST_ENTRIES_PER_SUBJECT = 2_000_000
 
 
 class Pairs(NamedTuple):
@@ -129,6 +131,11 @@ def chain_blocks(
     """The blocks, and for each the visit in each slot, or -1."""
     first, gap = visits.first, visits.gap
     lengths = np.diff(np.flatnonzero(first), append=len(visits))
+    if lengths.max() * scheme.n**2 > MOST_ENTRIES_PER_SUBJECT:
+        raise LimitError(
+            f"A subject has {lengths.max():,} visits; with hidden or censored states or change "
+            f"points the limit is {MOST_ENTRIES_PER_SUBJECT // scheme.n**2:,}. Split it in parts."
+        )
     slots, _ = pack(lengths, max(1, len(visits) // max(32, int(lengths.max()))))
     height = _roomy(len(slots), 48)
     case, case_example = groups(*design)

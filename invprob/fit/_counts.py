@@ -71,7 +71,7 @@ class CountsModel(PanelModel):
 
     def fit(self, *, level: float = 0.95, progress: Progress | None = None) -> Any:
         """The maximum-likelihood fit; `progress(step, loglik)` is called at each step."""
-        return CountsFit(self, level, progress)
+        return CountsFit._of(self, level, progress)
 
     def description(self) -> str:
         return f"Counts of {self.counts.sum():,.10g} intervals among {self.scheme.n} states"

@@ -1,20 +1,27 @@
 """Formulas as centred columns of numbers."""
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from invprob._model.errors import InputError
+from invprob._model.errors import InputError, LimitError
 from invprob._model.extras import require
 from invprob._model.labels import listing
-from invprob.fit._visits import Table
+from invprob.fit._table import Table
+
+MOST_LEVELS = 1000
+# A name in backticks, or a word that is neither in quotes nor called.
+_NAMES = re.compile(r"""`([^`]+)`|'[^']*'|"[^"]*"|\b([^\W\d]\w*)\b(?!\s*[(=.])""")
 
 
 class Design:
     """The covariates of several owners (transitions, or states), each with its own formula.
+
+    `name` is the option that gave the formulas, and `has` tells whether the data have a column.
 
     Attributes:
         variables: The columns of the data that the formulas use.
@@ -22,7 +29,9 @@ class Design:
         used: After `learn`, which of them act on each owner.
     """
 
-    def __init__(self, formulas: Any, owners: list[Any], name: str) -> None:
+    def __init__(
+        self, formulas: Any, owners: list[Any], name: str, has: Callable[[str], bool]
+    ) -> None:
         if not isinstance(formulas, Mapping):
             formulas = dict.fromkeys(owners, formulas)
         for owner in formulas:
@@ -31,7 +40,9 @@ class Design:
         self._texts = [_text(formulas.get(owner), name) for owner in owners]
         self._formulas = {text: _parsed(text) for text in self._texts if text}
         needed = (str(v) for f in self._formulas.values() for v in sorted(f.required_variables))
-        self.variables = tuple(dict.fromkeys(needed))
+        # formulaic's own list lacks what stands in center(x), and columns named as its functions.
+        words = (a or b for text in self._formulas for a, b in _NAMES.findall(text))
+        self.variables = tuple(dict.fromkeys([*needed, *(w for w in words if w and has(w))]))
         self.names: list[str] = []
 
     def learn(self, table: Table, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -39,6 +50,13 @@ class Design:
         columns: dict[str, np.ndarray] = {}
         self._specs = {}
         frame = pd.DataFrame({v: _tidy(table.column(v).iloc[rows]) for v in self.variables})
+        for variable, column in frame.items():
+            coded = any(re.search(rf"C\(\W*{re.escape(variable)}\b", t) for t in self._formulas)
+            if (coded or column.dtype == "category") and column.nunique() > MOST_LEVELS:
+                raise LimitError(
+                    f"The covariate {variable!r} has over {MOST_LEVELS} categories; if it is a "
+                    "number, convert it from text."
+                )
         for text, formula in self._formulas.items():
             matrix = _evaluated(formula, frame, text)
             self._specs[text] = matrix.model_spec
@@ -81,7 +99,7 @@ class Design:
         for text, spec in self._specs.items() if given else ():
             row = _evaluated(spec, self._example.assign(**given), text).iloc[0]
             for column, name in enumerate(spec.column_names):
-                needs = {v for v in self.variables if column in spec.variable_indices.get(v, ())}
+                needs = {v for v in self.variables if column in _columns_using(spec, v)}
                 if needs & set(given):
                     if lacking := needs - set(given):
                         raise InputError(f"The term {name} also needs {listing(sorted(lacking))}.")
@@ -130,6 +148,18 @@ def _evaluated(formula: Any, frame: pd.DataFrame, text: str) -> Any:
             return formula.get_model_matrix(frame, context={}, na_action="ignore")
         except (errors.FormulaicError, errors.DataMismatchWarning, TypeError, ValueError) as error:
             raise InputError(f"The formula {text!r} fails: {_first_line(error)}") from None
+
+
+def _columns_using(spec: Any, variable: str) -> list[int]:
+    """The model matrix's columns whose terms mention `variable`."""
+    return [*spec.variable_indices.get(variable, ())] + [
+        column
+        for term, columns in spec.term_indices.items()
+        for factor in term.factors
+        if factor.expr == variable
+        or any(variable in found for found in _NAMES.findall(factor.expr))
+        for column in columns
+    ]
 
 
 def _first_line(error: Exception) -> str:

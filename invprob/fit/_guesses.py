@@ -117,7 +117,8 @@ class Scan:
     def run(self, count: int) -> np.ndarray:
         """The best point from scaling the first `count` entries, together and then each alone."""
         each = np.eye(len(self.theta), dtype=bool)[:count]
-        for which in [each.any(0), *each] if 1 < count <= MOST_SCANNED else [each.any(0)]:
+        together = np.arange(len(self.theta)) < count
+        for which in [together, *each] if 1 < count <= MOST_SCANNED else [together]:
             origins = [self.theta]
             if which.sum() == 1 and not self._logged[which].any():
                 origins.append(np.where(which, -self.theta, self.theta))

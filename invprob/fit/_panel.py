@@ -9,20 +9,19 @@ import numpy as np
 from invprob._evolve.intervals import plans
 from invprob._model.arrays import Array
 from invprob._model.errors import ImpossibleError, InputError
-from invprob._model.spectra import as_spectrum
-from invprob.fit import _starts
 from invprob.fit._blocks import chain_blocks, pair_blocks
 from invprob.fit._clock import Clock
 from invprob.fit._covariates import Design
 from invprob.fit._likelihood import Form, Structure, chain_increments, chain_states
-from invprob.fit._links import NEVER, linked
 from invprob.fit._model import Model
 from invprob.fit._optimise import Progress, Sketch
 from invprob.fit._panel_fit import PanelFit
-from invprob.fit._parameters import Coefficients, Parameters
+from invprob.fit._parameters import Parameters
 from invprob.fit._scheme import Scheme, Sighting
+from invprob.fit._starts import Starts, first_law
 from invprob.fit._sums import BlockSum
-from invprob.fit._visits import Columns, as_table, read_visits
+from invprob.fit._table import Columns, Table, as_frame
+from invprob.fit._visits import read_visits
 
 # Far from the maximum of a large panel, one block in this many shows the curvature well enough.
 THINNING = 6
@@ -96,40 +95,41 @@ class PanelModel(Model):
             raise InputError(
                 "initial needs hidden states; here each first state is taken as given."
             )
+        frame, self.clock = as_frame(data), Clock(change_points)
         measured = [scheme.states[i] for i in np.flatnonzero(sighting.measured)]
-        self.effects = Design(covariates, scheme.pairs, "covariates")
-        self.shifts = Design(outcome_covariates, measured, "outcome_covariates")
+        self.effects = Design(covariates, scheme.pairs, "covariates", frame.__contains__)
+        self.shifts = Design(outcome_covariates, measured, "outcome_covariates", frame.__contains__)
         variables = self.effects.variables, self.shifts.variables
         columns = Columns(subject, time, state, exact_times, known, weights, *variables)
-        self.table = as_table(data, columns)
-        self.clock = Clock(change_points)
-        visits, periods = read_visits(self.table, scheme, sighting, self.clock), self.clock.names
-        self.visits, self.unit = visits, min(1.0, float(visits.weight.mean()))
-        real = visits.real
-        self.fingerprint = (real.sum(), visits.weight @ real, *np.bincount(visits.code[real]))
+        self.table = Table(frame, columns)
+        self.visits = visits = read_visits(self.table, scheme, sighting, self.clock)
+        self.unit, self.fingerprint = min(1.0, float(visits.weight.mean())), visits.fingerprint
         self._read_covariates()
-        self._guess = _starts.guessed_states(visits, scheme, sighting, flip=False)
-        used = np.pad(self.effects.used, [(0, 0), (0, len(periods))], constant_values=True)
-        effects = [*self.effects.names, *(f"from {period}" for period in periods)]
+
+        law = first_law(visits, scheme, sighting, initial)
         self.parameters = Parameters(
-            scheme, sighting, effects, used, self.shifts, *self._law(initial)
+            scheme, sighting, self.effects, self.clock.names, self.shifts, *law
         )
         self.parameters.constrain(shared, fixed)
         self.quantities = self.parameters.quantities
         self.names = tuple(self.quantities[k].name for k in self.parameters.free)
-        self._crude, self.scale = self._start_from(self._guess), self._scale()
-        self.start = self._with_values(self._crude, start)
-        self._sum = (
-            self._chains[0]
-            if self._chained
-            else self._summed(pair_blocks(visits, self.design, scheme))
+        self._starts = Starts(visits, scheme, sighting, self.parameters)
+        self.start, self.scale = (
+            self._starts.given(start),
+            self._starts.scale(self.effects, self.shifts),
         )
+
+        self._chained = sighting.hidden or bool((visits.code >= scheme.n).any())
+        if self._chained:
+            self._sum = self._chains[0]
+        else:
+            self._sum = self._summed(pair_blocks(visits, self.design, scheme))
         if self._chained or fixed:
             self._check_possible()
 
     def fit(self, *, level: float = 0.95, progress: Progress | None = None) -> PanelFit:
         """The maximum-likelihood fit; `progress(step, loglik)` is called at each step."""
-        return PanelFit(self, level, progress)
+        return PanelFit._of(self, level, progress)
 
     def loglik(self, theta: Array) -> Array:
         """The log-likelihood: a pure JAX function of the parameter vector."""
@@ -147,13 +147,7 @@ class PanelModel(Model):
         return self.parameters.reported(theta)
 
     def other_starts(self, troubled: bool) -> Iterator[np.ndarray]:
-        if self.sighting.measured.sum() > 1 and not self._reversible:
-            flipped = _starts.guessed_states(self.visits, self.scheme, self.sighting, flip=True)
-            yield self._start_from(flipped)
-        if troubled:
-            rates = np.isin(np.arange(len(self.names)), self.parameters.layout.index.rates[:, 0])
-            yield self._gentle_start()
-            yield self._crude + rates * np.random.default_rng(0).normal(size=len(rates))
+        return self._starts.others(troubled)
 
     def name_of(self, parameter: Any) -> str:
         return self.quantities[self.parameters.find(parameter, "parameters")].name
@@ -169,15 +163,13 @@ class PanelModel(Model):
         notes += [
             f"State {self.scheme.states[i]!r} is never visited." for i in np.flatnonzero(~seen)
         ]
-        for design in (self.effects, self.shifts):
-            means = [
-                f"{name} = {x:.5g}" for name, x in zip(design.names, design.centres, strict=True)
-            ]
-            what = "Rates" if design is self.effects else "Outcomes"
-            notes += [f"{what} are given at {', '.join(means)}."] * bool(means)
-        return notes + ["Rates are those before the first change point."] * bool(
-            len(self.clock.points)
-        )
+        for what, design in (("Rates", self.effects), ("Outcomes", self.shifts)):
+            centres = zip(design.names, design.centres, strict=True)
+            if listed := ", ".join(f"{name} = {value:.5g}" for name, value in centres):
+                notes.append(f"{what} are given at {listed}.")
+        if self.clock.names:
+            notes.append("Rates are those before the first change point.")
+        return notes
 
     def hidden_states(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each visit, the law of the true state, and the state on the likeliest path."""
@@ -185,20 +177,6 @@ class PanelModel(Model):
             return np.eye(self.scheme.n)[self.visits.code], self.visits.code
         laws, paths = zip(*self._sum.each(chain_states, theta), strict=True)
         return self._by_visit(laws), self._by_visit(paths)
-
-    @property
-    def _chained(self) -> bool:
-        return self.sighting.hidden or bool((self.visits.code >= self.scheme.n).any())
-
-    @property
-    def _reversible(self) -> bool:
-        """Whether reversing the order of the measured states gives the same model."""
-        order, measured = np.arange(self.scheme.n), self.sighting.measured
-        order[measured] = order[measured][::-1]
-        distance, held = self.scheme.distance, self.parameters.layout.held
-        anchored = held.any() or len(self.names) < len(self.quantities)
-        anchored = anchored or (self.visits.sure & ~np.isnan(self.visits.value)).any()
-        return not anchored and np.array_equal(distance[order][:, order], distance)
 
     @functools.cached_property
     def _chains(self) -> tuple[BlockSum, list[np.ndarray]]:
@@ -242,59 +220,11 @@ class PanelModel(Model):
             )
         self.outcome = columns(self.shifts, measured if self.sighting.family else starts)
 
-    def _law(self, initial: Any) -> tuple[np.ndarray, int | None]:
-        """The law of a hidden first state, or the states that it may hold and the commonest."""
-        scheme, visits = self.scheme, self.visits
-        if initial is not None:
-            law = as_spectrum(initial, scheme.states, scheme.n, "initial", missing=0.0)[0]
-            if law.shape != (scheme.n,) or abs(law.sum() - 1) > 1e-6:
-                raise InputError("initial must hold one probability for each state, summing to 1.")
-            return law / law.sum(), None
-        if visits.sure[visits.first].all():
-            return np.full(scheme.n, 1 / scheme.n), None
-        seen = _starts.first_states(visits, self._guess, scheme.n)
-        possible = (seen > 0) | (
-            self.sighting.measured if self.sighting.family else ~scheme.absorbing
-        )
-        return possible, int(np.argmax(seen + possible))
-
-    def _start_from(self, states: np.ndarray) -> np.ndarray:
-        like = self.parameters.layout.constant
-        return self.parameters.pack(
-            _starts.crude(self.visits, states, self.scheme, self.sighting, like)
-        )
-
-    def _scale(self) -> np.ndarray:
-        rates, odds, location, spread = (np.ones(c.shape) for c in self.parameters.layout.constant)
-        rates[:, 1 : 1 + len(self.effects.names)] /= self.effects.spreads
-        location[:, 1:] /= self.shifts.spreads
-        location *= _starts.outcome_spread(self.visits, self.sighting)
-        return self.parameters.pack(Coefficients(rates, odds, location, spread))
-
-    def _with_values(self, theta: np.ndarray, start: Any) -> np.ndarray:
-        theta = theta.copy()
-        for k, value in self.parameters.read(start, "start").items():
-            quantity = self.quantities[k]
-            position = linked(value, quantity.link)
-            if quantity.link != "identity" and abs(position) == -NEVER:
-                raise InputError(
-                    f"start puts {quantity.name!r} on its boundary; use fixed for that."
-                )
-            if quantity.parameter is not None:
-                theta[quantity.parameter] = position
-        return theta
-
-    def _gentle_start(self) -> np.ndarray:
-        """The crude values, slowed until no interval is so long that its probability underflows."""
-        rates = np.isin(np.arange(len(self.names)), self.parameters.layout.index.rates[:, 0])
-        fastest = np.exp(self._crude[rates]).max(initial=0.0) * self.visits.gap.max()
-        return self._crude - rates * np.log(max(fastest / 5, 4.0))
-
     def _check_possible(self) -> None:
         """Refuse visits that no parameters can explain, though each pair of them is possible."""
-        if np.isfinite(self.derivatives(self._crude, False)[0]):
+        if np.isfinite(self.derivatives(self._starts.crude, False)[0]):
             return
-        chances = self._by_visit(self._chains[0].each(chain_increments, self._gentle_start()))
+        chances = self._by_visit(self._chains[0].each(chain_increments, self._starts.gentle()))
         for at in np.flatnonzero((chances == -np.inf) & self.visits.real)[:1]:
             row, column = self.visits.row[at], self.table.columns.state
             self.table.refuse(

@@ -33,20 +33,20 @@ class Coefficients(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The coefficients as a function of the free parameters: `constant + theta[index]`.
+    """The coefficients as a function of the free parameters: `constant + theta[source]`.
 
-    `index` is -1 for a constant. `held` holds probabilities that are fixed, in place of `odds`.
+    `source` is -1 for a constant. `held` holds probabilities that are fixed, in place of `odds`.
     """
 
     constant: Coefficients
-    index: Coefficients
+    source: Coefficients
     held: Array
 
     def coefficients(self, theta: Array) -> Coefficients:
         """The coefficients at `theta`, whose leading axes are a batch."""
         xp = namespace(theta, self.held)
         padded = xp.concatenate([theta, xp.zeros((*theta.shape[:-1], 1))], axis=-1)
-        parts = zip(self.constant, self.index, strict=True)
+        parts = zip(self.constant, self.source, strict=True)
         return Coefficients(*(constant + padded[..., index] for constant, index in parts))
 
     def chances(self, odds: Array) -> Array:
@@ -61,14 +61,15 @@ class Slot(NamedTuple):
 
     quantity: Quantity
     part: str
-    at: tuple[int, ...]
+    at: tuple[Any, ...]
 
 
 class Parameters:
     """The named parameters, and the free vector behind them.
 
     Args:
-        effects: The names of the columns that act on rates; `used` says on which transitions.
+        covariates: Those of the rates.
+        periods: The names of the change points.
         outcome: The covariates of the continuous outcome.
         initial: The law of the first state, or if `reference` is given, which states it may hold.
         reference: The first state against which the others' odds are taken.
@@ -78,13 +79,14 @@ class Parameters:
         self,
         scheme: Scheme,
         sighting: Sighting,
-        effects: list[str],
-        used: np.ndarray,
+        covariates: Design,
+        periods: list[str],
         outcome: Design,
         initial: np.ndarray,
         reference: int | None,
     ) -> None:
-        n, self._sighting = scheme.n, sighting
+        n, effects = scheme.n, [*covariates.names, *(f"from {period}" for period in periods)]
+        used = np.pad(covariates.used, [(0, 0), (0, len(periods))], constant_values=True)
         odds = np.where(np.eye(n + 1, n), 0.0, NEVER)
         odds[n, reference or 0] = 0.0
         location = np.zeros((n, 1 + len(outcome.names)))
@@ -158,7 +160,7 @@ class Parameters:
     def pack(self, coefficients: Coefficients) -> np.ndarray:
         """The free parameters nearest to `coefficients`: the mean over each one's slots."""
         index, values = (
-            np.concatenate(parts, axis=None) for parts in (self.layout.index, coefficients)
+            np.concatenate(parts, axis=None) for parts in (self.layout.source, coefficients)
         )
         return np.bincount(index + 1, values)[1:] / np.bincount(index + 1)[1:]
 
@@ -185,7 +187,7 @@ def _sighting_slots(scheme: Scheme, sighting: Sighting, outcome: Design) -> list
         for i, j in np.argwhere(sighting.errors)
     ]
     for row, i in enumerate(np.flatnonzero(sighting.measured)):
-        family = FAMILIES[sighting.family]
+        family = FAMILIES[str(sighting.family)]
         name, effect = (
             f"{family.location} {states[i]}",
             "ratio" if family.link == "log" else "shift",

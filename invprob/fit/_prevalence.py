@@ -100,7 +100,7 @@ class Cohort:
 
     def _amounts(self, theta: np.ndarray, cases: np.ndarray, mass: np.ndarray) -> np.ndarray:
         course = Course(self._model, theta, self._covariates[cases])
-        amounts, previous, mass = [], np.nan, mass[:, None]
+        amounts, previous, mass = [], np.array(np.nan), mass[:, None]
         for earlier, time in zip([0.0, *self._times[:-1]], self._times, strict=True):
             spans = course.spans(self._entry[cases] + earlier, time - earlier)
             if not np.allclose(spans, previous, rtol=1e-12, atol=0.0):

@@ -3,7 +3,7 @@
 import math
 import warnings
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ from invprob._model.errors import InputError
 from invprob._model.labels import listing
 from invprob._model.results import Result
 from invprob.fit._links import unlinked
-from invprob.fit._optimise import Optimum, Progress
+from invprob.fit._model import Model
+from invprob.fit._optimise import Point, Progress
 from invprob.fit._profile import limits
 from invprob.fit._uncertainty import Spread, Uncertainty, normal_quantile
 
@@ -53,23 +54,23 @@ class Fit(Result):
     loglik: float
     converged: bool
     level: float
-    _optimum: Optimum
+    _point: Point
     _uncertainty: Uncertainty
     _table: Spread
 
-    def __init__(self, model: Any, level: float, progress: Progress | None) -> None:
+    @classmethod
+    def _of(cls, model: Model, level: float, progress: Progress | None) -> Self:
         normal_quantile(level)
-        self.model, self.level, self._optimum = model, level, model.search(progress)
-        point, self.converged = self._optimum
-        self.theta, self.loglik = point.x * model.scale, float(point.value * model.unit)
-        self._uncertainty = Uncertainty(model, point)
-        self._table = self._uncertainty.of(model.reported)
-        if not self.converged:
+        point, converged = model.search(progress)
+        if not converged:
             warnings.warn(
                 "The fit did not converge, so its estimates and intervals cannot be trusted. "
-                "Simplify the model, or give start.",
+                "Simplify the model, or give other starting values.",
                 stacklevel=4,
             )
+        theta, loglik = point.x * model.scale, float(point.value * model.unit)
+        errors = Uncertainty(model, point)
+        return cls(model, theta, loglik, converged, level, point, errors, errors.of(model.reported))
 
     @property
     def n_parameters(self) -> int:
@@ -132,7 +133,7 @@ class Fit(Result):
                 raise InputError(
                     f"{name!r} is not a free parameter; use {listing(list(free), 30)}."
                 )
-        found = [limits(self.model, self._optimum.point, self._table, free[n], z) for n in names]
+        found = [limits(self.model, self._point, self._table, free[n], z) for n in names]
         links = [[quantities[free[name]].link] for name in names]
         table = self.to_frame().loc[names, ["kind", "estimate"]]
         table[["lower", "upper"]] = unlinked(
@@ -144,6 +145,8 @@ class Fit(Result):
         """The likelihood-ratio test between this fit and a nested one, in either order."""
         from scipy.special import chdtrc
 
+        if not isinstance(other, Fit):
+            raise InputError(f"lr_test needs another fit, not {type(other).__name__}.")
         mine, theirs = self.model.fingerprint, other.model.fingerprint
         if len(mine) != len(theirs) or not np.allclose(mine, theirs, rtol=1e-12):
             raise InputError(

@@ -13,7 +13,7 @@ from invprob._model.errors import InputError, LimitError
 from invprob._model.generator import as_generator
 from invprob._model.labels import label, state_set
 from invprob.fit._families import FAMILIES
-from invprob.fit._visits import MOST_ROWS
+from invprob.fit._table import MOST_ROWS
 
 MOST_JUMPS_PER_SUBJECT = 100_000
 MOST_JUMPS = 200_000_000
@@ -68,7 +68,9 @@ def simulate(
         np.asarray(G.rates.to_dense()),
     )
     for state in np.flatnonzero(timed & rates.reshape(-1, G.n, G.n).any((0, 2))):
-        raise InputError(f"exact_entry names {label(states, state)!r}, which is not absorbing.")
+        raise InputError(
+            f"exact_entry names {label(states, int(state))!r}, which is not absorbing."
+        )
     subject = np.repeat(np.arange(shape[0]), times.shape[-1])
     rates, rng = np.broadcast_to(rates, (*shape, G.n, G.n)), _generator(seed)
     rows = _walk(

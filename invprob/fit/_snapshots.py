@@ -5,17 +5,14 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from invprob._evolve.action import push
 from invprob._model.arrays import Array
-from invprob._model.errors import InputError, InvprobError, LimitError
+from invprob._model.errors import InputError, LimitError
 from invprob._model.labels import label
 from invprob._model.noise import Noise, as_noise
-from invprob._model.schedule import as_process
-from invprob._model.spectra import as_spectrum, as_time
+from invprob.fit._experiment import Experiment
 from invprob.fit._guesses import Scan, Unknowns
 from invprob.fit._model import Model, Quantity
 from invprob.fit._optimise import Progress
@@ -23,48 +20,6 @@ from invprob.fit._result import Fit
 from invprob.fit._uncertainty import differentiated
 
 MOST_UNKNOWN_AMOUNTS = 300
-
-
-class Experiment(eqx.Module):
-    """From the parameter vector to the spectra. After the unknowns come the logarithms of the
-    elapsed time, if `times` is None, and of the amounts, if `initial` is None."""
-
-    generator: Callable[[Any], Any]
-    unknowns: Unknowns = eqx.field(static=True)
-    initial: Any
-    times: Any
-
-    def parts(self, theta: Array) -> tuple[Any, Any, Array, Array]:
-        """The user's parameters, the process, the initial spectrum and the times."""
-        own = len(self.unknowns.names)
-        params, rest = self.unknowns.unpack(theta[:own]), theta[own:]
-        exp = jnp.exp if isinstance(theta, jax.Array) else np.exp
-        G = as_process(self.generator(params))
-        if G.batch:
-            raise InputError(f"generator must return one generator, not a batch of {G.batch}.")
-        times, initial = (x(params) if callable(x) else x for x in (self.times, self.initial))
-        times, rest = (exp(rest[:1]), rest[1:]) if times is None else (times, rest)
-        if initial is None:
-            initial = exp(rest) if len(rest) else np.ones(G.n)
-        initial = as_spectrum(initial, G.states, G.n, "initial", missing=0.0)[0]
-        return params, G, initial, as_time(times, "times").reshape(-1)
-
-    def jumps(self, theta: np.ndarray) -> float:
-        """The largest rate times the longest time; NaN where the parameters are not valid."""
-        try:
-            with np.errstate(all="ignore"):
-                _, G, _, times = self.parts(theta)
-                pieces = getattr(G, "generators", (G,))
-                return max(float(np.max(piece.exit_rates)) for piece in pieces) * float(
-                    np.max(times)
-                )
-        except InvprobError:
-            return np.nan
-
-    def spectra(self, theta: Array) -> Array:
-        """The spectrum at each time."""
-        _, G, initial, times = self.parts(theta)
-        return push(G, initial, times)
 
 
 class Measured(NamedTuple):
@@ -174,7 +129,7 @@ class SnapshotModel(Model):
 
     def fit(self, *, level: float = 0.95, progress: Progress | None = None) -> SnapshotFit:
         """The maximum-likelihood fit; `progress(step, loglik)` is called at each step."""
-        return SnapshotFit(self, level, progress)
+        return SnapshotFit._of(self, level, progress)
 
     def loglik(self, theta: Array) -> Array:
         """The log-likelihood: a pure JAX function of the parameter vector."""

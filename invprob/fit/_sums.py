@@ -68,7 +68,7 @@ class BlockSum:
                 len(blocks) / len(chosen) * part for part in _total(work, chosen)
             )
             if paired:
-                acts = self.model.layout.index.rates.reshape(-1, 1) == np.arange(len(theta))
+                acts = self.model.layout.source.rates.reshape(-1, 1) == np.arange(len(theta))
                 gradient = gradient.ravel() @ acts
                 hessian = acts.T @ hessian.reshape(len(acts), -1) @ acts if second else None
         return float(value), gradient, hessian

@@ -81,7 +81,7 @@ class Uncertainty:
             fall = normal_quantile(level) ** 2 / (2 * self._unit)
             runaway = self.of(lambda theta: theta).runaway
             self._edges[level] = [
-                self._retreat(k, -runaway[k], fall) for k in np.flatnonzero(runaway)
+                self._retreat(int(k), -runaway[k], fall) for k in np.flatnonzero(runaway)
             ]
         for theta in self._edges[level]:
             value = unlinked(function(theta), link)[0]

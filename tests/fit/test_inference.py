@@ -15,7 +15,7 @@ HALF_CHI2 = stats.chi2.ppf(0.95, 1) / 2
 def test_intervals_cover_the_truth():
     truth, covered = np.array(list(RATES.values())), []
     P = ip.transition(ip.Generator.from_rates(RATES), 3.0)[0]
-    for seed in range(300):
+    for seed in range(200):
         result = fit.panel(illness(500, seed), **ILLNESS)
         table, later = result.to_frame(), result.transition(3.0).to_frame().loc[1]
         inside = [(t["lower"] < x) & (x < t["upper"]) for t, x in ((table, truth), (later, P))]

@@ -97,6 +97,15 @@ def test_a_covariate_may_have_any_origin_and_unit():
     )
 
 
+def test_transforms_and_awkward_names_in_formulas():
+    plain = fit.panel(DATA, **ILLNESS, covariates="age")
+    for name, formula in (("age", "center(age)"), ("C", "C"), ("my age", ["my age"])):
+        result = fit.panel(DATA.rename(columns={"age": name}), **ILLNESS, covariates=formula)
+        np.testing.assert_allclose(
+            result.generator_at({name: 70}), plain.generator_at({"age": 70}), rtol=1e-5
+        )
+
+
 def test_a_category_on_every_transition_is_one_fit_for_each_level():
     data = DATA.assign(sex=DATA["sex"].map({0: "f", 1: "m"}))
     joint = fit.panel(data, **ILLNESS, covariates="sex")
