@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import invprob as ip
+from cases.benchmarks.bench_age import diffrax_ages, random_problems
 from cases.benchmarks.harness import Row, compare, timed
 from tests.evolve.models import lattice
 
@@ -50,8 +51,19 @@ def large_lattice(card: str, side: int = 2000) -> Row:
     return row
 
 
+def many_ages(card: str) -> Row:
+    Q, p = map(jnp.asarray, random_problems(1_000_000, 4))
+    peer = diffrax_ages()
+    job = "1,000,000 ages, 4 states"
+    row = compare(job, lambda: ip.age(Q, p).tau, "diffrax, event", lambda: peer(Q, p), target=4)
+    wrong = np.mean(~(abs(peer(Q, p) / ip.age(Q, p).tau - 1) < 1e-6))
+    row.note = f"{card}; peer off by over 1e-6 in {wrong:.1%}"
+    return row
+
+
 def rows() -> Iterator[Row]:
     if jax.default_backend() != "gpu":
         return
     card = jax.devices()[0].device_kind
     yield large_lattice(card)
+    yield many_ages(card)
