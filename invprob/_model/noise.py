@@ -2,7 +2,6 @@
 
 import abc
 import copy
-from collections.abc import Mapping
 from typing import Any, Self
 
 import equinox as eqx
@@ -14,13 +13,18 @@ from invprob._model.arrays import (
     Array,
     checked,
     concrete,
-    is_pandas,
-    is_scipy_sparse,
     namespace,
     real_array,
 )
+from invprob._model.channels import (
+    checked_covariance,
+    checked_response,
+    error_size,
+    kept,
+    per_channel,
+)
 from invprob._model.errors import InputError
-from invprob._model.labels import States, as_states, label, square_frame
+from invprob._model.labels import States, label
 from invprob._model.matrices import in_batch
 from invprob._model.spectra import aligned
 from invprob._model.trees import Tree
@@ -70,7 +74,7 @@ class Noise(Tree):
         self, data: Any, states: States, n: int, name: str = "p"
     ) -> tuple[Self, Array, States]:
         """This noise and `data` as checked arrays in one order, and the labels of the channels."""
-        response, channels = _response(self.response, states, n)
+        response, channels = checked_response(self.response, states, n)
         width = n if response is None else response.shape[-1]
         values, channels = aligned(data, channels, width, name, missing=np.nan)
         xp = namespace(values)
@@ -134,9 +138,9 @@ class Gaussian(Noise):
     ) -> None:
         if sigma is None and relative is None and cov is None:
             raise InputError("Gaussian needs the size of the errors: sigma=, relative= or cov=.")
-        self.sigma, self.relative = _size(sigma, "sigma"), _size(relative, "relative")
-        self.cov, self.limit = _kept(cov, "cov"), _size(limit, "limit")
-        self.response = _kept(response, "response")
+        self.sigma, self.relative = error_size(sigma, "sigma"), error_size(relative, "relative")
+        self.cov, self.limit = kept(cov, "cov"), error_size(limit, "limit")
+        self.response = kept(response, "response")
 
     def readings(self, data: Array) -> tuple[Array, Array, Array]:
         """The data with limits put in, their deviations apart from `cov`, and which are limits."""
@@ -192,7 +196,7 @@ class Gaussian(Noise):
     def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
         width = data.shape[-1]
         fields = {
-            name: _per_channel(getattr(self, name), channels, width, name)
+            name: per_channel(getattr(self, name), channels, width, name)
             for name in ("sigma", "relative", "limit")
         }
         given = [fields[name] for name in ("sigma", "relative") if fields[name] is not None]
@@ -209,7 +213,7 @@ class Gaussian(Noise):
         if self.cov is not None:
             if self.limit is not None:
                 raise InputError("Detection limits cannot be combined with cov; use sigma.")
-            fields["cov"] = _covariance(self.cov, channels, width)
+            fields["cov"] = checked_covariance(self.cov, channels, width)
         return fields, data
 
 
@@ -226,8 +230,8 @@ class Poisson(Noise):
     response: Any
 
     def __init__(self, *, background: Any = 0.0, response: Any = None) -> None:
-        self.background = _size(background, "background")
-        self.response = _kept(response, "response")
+        self.background = error_size(background, "background")
+        self.response = kept(response, "response")
 
     def linearised(self, expected: Array, data: Array, extra: Array) -> tuple[Array, Array, Array]:
         mean = expected + self.background
@@ -244,7 +248,7 @@ class Poisson(Noise):
         return jnp.where(used, surprise - mean - jax.scipy.special.gammaln(counts + 1), 0.0).sum(-1)
 
     def _fitted_to(self, data: Array, channels: States) -> tuple[dict[str, Any], Array]:
-        background = _per_channel(self.background, channels, data.shape[-1], "background", 0.0)
+        background = per_channel(self.background, channels, data.shape[-1], "background", 0.0)
         background = checked(
             background, background >= 0, lambda _: "background is NaN; give 0 for none."
         )
@@ -270,73 +274,3 @@ def as_noise(noise: Any) -> Noise:
             "invprob.Gaussian(relative=...) or invprob.Poisson()."
         )
     return noise
-
-
-def _kept(value: Any, name: str) -> Any:
-    """Labelled input as it is, to be aligned once the states are known; else an array."""
-    if value is None or is_pandas(value) or isinstance(value, Mapping):
-        return value
-    return real_array(value.toarray() if is_scipy_sparse(value) else value, name)
-
-
-def _size(value: Any, name: str) -> Any:
-    value = _kept(value, name)
-    if value is None:
-        return None
-    numbers = real_array(list(value.values()) if isinstance(value, Mapping) else value, name)
-    result = checked(
-        numbers,
-        ~(numbers < 0) & ~(numbers == np.inf),
-        lambda at: f"{name} is {concrete(numbers)[at]:g}; it must be finite and not negative.",
-    )
-    return value if is_pandas(value) or isinstance(value, Mapping) else result
-
-
-def _per_channel(
-    value: Any, channels: States, width: int, name: str, missing: float = np.nan
-) -> Array:
-    if value is None:
-        return None
-    if not is_pandas(value) and getattr(value, "shape", None) is not None:
-        if value.shape[-1:] in ((), (1,)):
-            return value * np.ones(width)
-    return aligned(value, channels, width, name, missing=missing)[0]
-
-
-def _covariance(cov: Any, channels: States, width: int) -> Array:
-    if is_pandas(cov) and cov.ndim == 2:
-        cov = square_frame(cov, "cov")[0]
-        rows = aligned(cov.set_axis(cov.index, axis=1), channels, width, "cov", missing=0.0)[0]
-        cov = aligned(type(cov)(rows.T, columns=cov.index), channels, width, "cov", missing=0.0)[0]
-    cov = real_array(cov, "cov")
-    if cov.shape[-2:] != (width, width):
-        raise InputError(f"cov has shape {cov.shape}; give a {width} by {width} matrix.")
-    xp = namespace(cov)
-    known = xp.where(xp.isfinite(cov), cov, 0.0)
-    spread = xp.sqrt(abs(known.diagonal(0, -2, -1)))
-    spread = xp.where(spread > 0, spread, 1.0)
-    correlation = known / spread[..., None] / spread[..., None, :]
-    symmetric = (abs(correlation - correlation.swapaxes(-1, -2)) < 1e-8) & xp.isfinite(cov)
-    ok = symmetric.all((-2, -1)) & (xp.linalg.eigvalsh(correlation)[..., 0] > -1e-8)
-    return checked(
-        cov,
-        ok[..., None, None],
-        lambda _: "cov must be finite, symmetric and positive semidefinite; check its entries.",
-    )
-
-
-def _response(response: Any, states: States, n: int) -> tuple[Array, States]:
-    if response is None:
-        return None, states
-    channels = None
-    if is_pandas(response) and response.ndim == 2:
-        channels = as_states(response.columns)
-        response = aligned(response.T, states, n, "response", missing=0.0)[0].T
-    response = real_array(response, "response")
-    if response.ndim != 2 or response.shape[0] != n or response.shape[1] == 0:
-        raise InputError(
-            f"response has shape {response.shape}; give a row for each of the {n} states and a "
-            "column for each channel."
-        )
-    finite = namespace(response).isfinite(response)
-    return checked(response, finite, lambda _: "response must be finite."), channels
