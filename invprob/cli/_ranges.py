@@ -92,9 +92,22 @@ def _columns(table: Any) -> Stops:
         if meaning in _LENGTHS and (own := table.unit(found) or found.partition(" ")[2]):
             unit = unit or own
             columns[meaning] = convert(columns[meaning], own, unit)
+        elif meaning in _LENGTHS:
+            _refuse_unit_beside(table, found)
     if ("from" in columns) != ("to" in columns):
         raise InputError(f"{table.name} needs both a 'from' and a 'to' column, or neither.")
     return Stops(columns, unit)
+
+
+def _refuse_unit_beside(table: Any, column: str) -> None:
+    """Where spaces separate the cells, "12 mm" and "range (mm)" are read as two."""
+    place = table.position(column) + 1
+    for text in (*table.header[place : place + 1], *table.cells[0, place : place + 1]):
+        if (unit := text.strip("()[]").lower()) and unit in _SUFFIXES:
+            raise InputError(
+                f"{table.name} has {unit!r} in a column of its own; put it only in the heading, "
+                f"as in {column}_{unit}."
+            )
 
 
 def as_model(

@@ -79,7 +79,7 @@ def read_table(
     material = material or next(filter(None, map(built_in_name, titles)), None)
     material = Material.named(material) if isinstance(material, str) else material
     if density is None:
-        density = _stated(r"density *= *([0-9.]+(?:E[-+][0-9]+)?)", text)
+        density = _stated(r"density *= *([0-9.]++(?:E[-+][0-9]+)?+)(?! *\\times)", text)
         density = density or (material and material.density)
     return RangeTable(
         FilePath(path).name,
@@ -143,6 +143,8 @@ def _columns(name: str, heading: list[str], numbers: np.ndarray) -> dict[str, np
             if re.fullmatch(pattern, word)
         }
         if "path" in columns and len(words) == numbers.shape[1]:
+            if not re.match(r"t\b|t_|kinetic|energy", words[0]):
+                raise InputError(f"{name} must have the kinetic energy in its first column.")
             units = " ".join(heading[k:]).replace("_", " ")
             if other := re.search(r"\b([kG]eV|mg|mm|um)\b", units, re.I):
                 raise InputError(f"{name} is in {other[0]}; convert it to MeV and g/cm².")

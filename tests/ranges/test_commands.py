@@ -123,6 +123,7 @@ def test_refusals(tmp_path):
     assert "--unit" in refusal("energy", "10cm", *PROTONS)
     assert "Give a range" in refusal("energy", *PROTONS)
     assert "--beam" in refusal("energy", file("range,count", "10,2"), *PROTONS)
+    assert "heading" in refusal("energy", file("range (mm)", "10 mm", "11 mm"), *PROTONS)
     assert "line 3" in refusal("energy", file("range", "10", "ten"), *PROTONS)
     assert "one of these" in refusal(
         "energy", file("range (cm)", "10"), *PROTONS, "--unit", "g/cm2"

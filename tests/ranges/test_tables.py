@@ -105,6 +105,7 @@ def test_an_unknown_material_gets_its_z_over_a_from_the_table(tmp_path):
         ([*web()[:12], "5.0 1.0 oops 2.0", *web()[13:]], "line 13: expected 4 numbers"),
         (web()[7:], "no heading"),
         ([line.replace("MeV", "keV") for line in web()], "keV"),
+        ([line.replace("Kinetic", "Momentum") for line in web()], "first column"),
         (PDG, "table for muons"),
     ],
 )
