@@ -10,8 +10,8 @@ from invprob._model.progress import progress
 from invprob.cli._report import Report
 
 
-def _option(text: str, form: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=form, show_default=False)
+def _option(text: str, example: str | None = None) -> Any:
+    return typer.Option(help=f"{text} Example: {example}" if example else text, show_default=False)
 
 
 def command(
@@ -22,7 +22,9 @@ def command(
     state: Annotated[str, typer.Option(help="The column of states or outcomes.")] = "state",
     covariates: Annotated[str | None, _option('A formula, such as "age + sex".')] = None,
     exact_entry: Annotated[str, _option("Absorbing states whose entry time is exact.", "3,4")] = "",
-    exact_times: Annotated[bool, _option("Each state lasts until the next row.")] = False,
+    exact_times: Annotated[
+        bool, typer.Option("--exact-times", help="Each state lasts until the next row.")
+    ] = False,
     censored: Annotated[list[str] | None, _option("A label for several states.", "99=1,2")] = None,
     misclassified: Annotated[str, _option("True states and their wrong records.", "1-2,2-1")] = "",
     outcomes: Annotated[str, _option("Each state's family or code.", "1=normal,2=999")] = "",
@@ -33,11 +35,15 @@ def command(
     weights: Annotated[str | None, _option("The column of the subjects' weights.")] = None,
     shared: Annotated[list[str] | None, _option("Equal parameters.", '"1 -> 3=2 -> 3"')] = None,
     fixed: Annotated[list[str] | None, _option("A parameter's value.", '"1 -> 2=0.1"')] = None,
-    counts: Annotated[bool, _option("The file is a matrix of counts, rows to columns.")] = False,
+    counts: Annotated[
+        bool, typer.Option("--counts", help="The file is a matrix of counts, rows to columns.")
+    ] = False,
     interval: Annotated[
         float | None, _option("The time that the counts span; 1 by default.")
     ] = None,
-    profile: Annotated[bool, _option("Give profile-likelihood intervals.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Give profile-likelihood intervals.")
+    ] = False,
     level: Annotated[float, typer.Option(help="The coverage of the intervals.")] = 0.95,
 ) -> Report:
     """Fit transition rates to subjects seen now and then, or to counts of moves."""
