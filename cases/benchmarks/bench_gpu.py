@@ -9,7 +9,7 @@ import numpy as np
 import invprob as ip
 from cases.benchmarks.bench_age import diffrax_ages, random_problems
 from cases.benchmarks.harness import Row, compare, timed
-from tests.evolve.models import lattice
+from cases.benchmarks.models import lattice
 
 
 def large_lattice(card: str, side: int = 2000) -> Row:

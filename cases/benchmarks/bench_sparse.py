@@ -12,7 +12,7 @@ from scipy.sparse.linalg import expm_multiply
 
 import invprob as ip
 from cases.benchmarks.harness import Row, once, timed
-from tests.evolve.models import irregular, lattice, ornstein_uhlenbeck, point
+from cases.benchmarks.models import irregular, lattice, ornstein_uhlenbeck, point
 
 
 def problem(Q: Any, jumps: float) -> tuple[ip.Generator, np.ndarray, float]:
@@ -29,6 +29,20 @@ def against_scipy(name: str, Q: Any, target: float) -> Iterator[Row]:
     yield Row("the same, from the SciPy matrix", *timed(lambda: ip.forward(Q, p, t)), peer, theirs)
     ours = timed(lambda: ip.forward(G, p, np.linspace(0, t, 30)))
     yield Row("the same, 30 times", *ours, peer, once(lambda: expm_multiply(A, p, 0, 1, 30)))
+
+
+def many_times() -> Iterator[Row]:
+    """100 times beside one. About one solve is taken to mean at most two."""
+    G, p, unit = problem(lattice(500, 500), 1)
+    for jumps in (100, 3000):
+        times = np.linspace(0, jumps * unit, 100)
+        first, warm = timed(lambda times=times: ip.forward(G, p, times))
+        solve = timed(lambda times=times: ip.forward(G, p, times[-1]), 0.3)[1]
+        job, note = (
+            f"250,000-state lattice, 100 times, λt = {jumps:,}",
+            f"{warm / solve:.1f} solves",
+        )
+        yield Row(job, first, warm, "2 solves for one time", 2 * solve, 1, note)
 
 
 def stiff() -> Iterator[Row]:
@@ -50,42 +64,51 @@ def stiff() -> Iterator[Row]:
 
 
 def gradients(name: str, Q: Any, *lengths: float) -> Iterator[Row]:
-    """Each gradient beside five forward solves."""
+    """Each gradient beside five forward solves, and more by the logarithm past 1,000 steps."""
     G, p, unit = problem(Q, 1)
     gradient = jax.jit(jax.grad(lambda G, t: (ip.forward(G, p, t) ** 2).sum()))
     for jumps in lengths:
         t = jumps * unit
         solve = timed(lambda t=t: ip.forward(G, p, t), 0.3)[1]
         first, warm = timed(lambda t=t: gradient(G, t), 0.3)
-        job, note = f"gradient, {name}, λt = {jumps:g}", f"{warm / solve:.1f} solves"
-        yield Row(job, first, warm, "5 forward solves", 5 * solve, 1, note)
+        room = gradient.lower(G, t).compile().memory_analysis().temp_size_in_bytes
+        job = f"gradient, {name}, λt = {jumps:,}"
+        note = f"{warm / solve:.1f} solves, {room / 1e6:.0f} MB of working memory"
+        allowed = 5 * max(1.0, np.log(jumps) / np.log(1000))
+        yield Row(job, first, warm, f"{allowed:.2g} forward solves", allowed * solve, 1, note)
 
 
 GROWTH = """
 import resource, sys
 from cases.benchmarks.bench_sparse import *
 G, p, t = problem(lattice(1000, int(sys.argv[1]) // 1000), 100)
-times = timed(lambda: ip.forward(G, p, t), 0)
+times = timed(lambda: ip.forward(G, p, t), 2)
 print(*times, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
 """
 
 
 def growth() -> Iterator[Row]:
     """Each size in a process of its own, whose peak memory includes building the matrix."""
-    before = None
-    for n in (10**6, 10**7):
+
+    def measure(n: int) -> list[float]:
         output = subprocess.check_output([sys.executable, "-c", GROWTH, str(n)], text=True)
-        first, warm, peak = map(float, output.split())
-        note = f"peak {peak:.1f} GB" + (f", {warm / before:.1f} times the last" if before else "")
-        yield Row(f"{n:,}-state lattice, λt = 100", first, warm, note=note)
-        before = warm
+        return list(map(float, output.split()))
+
+    first, before, peak = measure(10**6)
+    yield Row("1e6-state lattice, λt = 100", first, before, note=f"peak {peak:.1f} GB")
+    first, warm, peak = measure(10**7)
+    job, note = "1e7-state lattice, λt = 100", f"{warm / before:.1f} times the last"
+    yield Row(job, first, warm, "12 solves of 1e6 states", 12 * before, 1, note)
+    verdict = "under" if peak < 4 else "**missed**"
+    yield Row("the same, memory", first, warm, note=f"peak {peak:.1f} GB, {verdict} 4 GB")
 
 
 def rows() -> Iterator[Row]:
     yield from against_scipy("250,000-state lattice", lattice(500, 500), 25)
     yield from against_scipy("100,000 irregular rows", irregular(100_000), 5)
+    yield from many_times()
     yield from stiff()
-    yield from gradients("10,000-state lattice", lattice(100, 100), 100, 800)
+    yield from gradients("10,000-state lattice", lattice(100, 100), 100, 800, 8000)
     yield from gradients("250,000-state lattice", lattice(500, 500), 100, 800)
     yield from gradients("20,000 irregular rows", irregular(20_000), 100, 800)
     yield from growth()

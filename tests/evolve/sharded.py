@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import invprob as ip
-from tests.evolve.models import lattice
+from cases.benchmarks.models import lattice
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2 if sys.argv[1:] else 4)

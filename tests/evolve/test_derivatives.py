@@ -5,10 +5,10 @@ import pytest
 from scipy import linalg, sparse
 
 import invprob as ip
+from cases.benchmarks.models import balanced, irregular, lattice, line, point, ring
 from invprob._evolve import checkpoints
 from invprob._evolve.action import pull, push
 from tests.evolve import exact
-from tests.evolve.models import balanced, irregular, lattice, line, point, ring
 
 MODES = {
     "forward": jax.jacfwd,

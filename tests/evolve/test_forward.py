@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from scipy import linalg, stats
 
 import invprob as ip
+from cases.benchmarks.models import line, point
 from invprob._evolve.dense import exponential
 from tests.evolve import exact
 from tests.evolve.exact import assert_each_entry
-from tests.evolve.models import line, point
 
 PAIR = np.array([[-1.0, 1.0], [1.0, -1.0]])
 FRAME = pd.DataFrame([[-2.0, 2.0], [0.0, 0.0]], index=["a", "b"], columns=["a", "b"])

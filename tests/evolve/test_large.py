@@ -5,10 +5,10 @@ from scipy import sparse, stats
 from scipy.sparse.linalg import expm_multiply
 
 import invprob as ip
+from cases.benchmarks.models import balanced, irregular, lattice, line, point, ring
 from invprob._evolve import action, jump_counts, resolvent, stiff
 from invprob._evolve.action import error_bound, pull
 from tests.evolve.exact import assert_each_entry
-from tests.evolve.models import balanced, irregular, lattice, line, point, ring
 
 N = 2000
 

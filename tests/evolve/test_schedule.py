@@ -5,8 +5,8 @@ import pytest
 from scipy.linalg import expm
 
 import invprob as ip
+from cases.benchmarks.models import balanced, lattice
 from invprob._evolve.action import pull, push
-from tests.evolve.models import balanced, lattice
 
 A, B, C = (balanced(R).toarray() for R in np.random.default_rng(0).random((3, 3, 3)))
 SCHEDULE = ip.Schedule([(A, 1.0), (B, 0.5), (C, 2.0)])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from cases.benchmarks.models import irregular, lattice, ring
 from invprob._model.layouts import Diagonals, Edges
 from invprob._model.storage import from_edges, from_scipy
-from tests.evolve.models import irregular, lattice, ring
 
 MODELS = {
     "lattice": (lambda: lattice(7, 9), Diagonals),
