@@ -42,11 +42,10 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
     """
     level, marched = as_level(level), None
     if noise is None and rate_sigma is None and (plain := _plain(Q, p)) is not None:
-        quick = _quick_age(*plain)
-        codes = quick.status_code
-        if not is_traced(codes) and np.asarray(codes).max(initial=0) < Status.UNDECIDED:
+        quick, decided = _quick_age(*plain)
+        if not is_traced(decided) and decided:
             return quick
-        marched = quick.tau, quick.origin, quick.state_code, codes
+        marched = quick.tau, quick.origin, quick.state_code, quick.status_code
     problem = as_problem(Q, p, noise)
     found, parts, sources = find(problem, level, marched), None, None
     if rate_sigma is not None:
@@ -75,7 +74,7 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
 
 
 @jax.jit
-def _quick_age(Q: Any, p: Array) -> Age:
+def _quick_age(Q: Any, p: Array) -> tuple[Age, Array]:
     """The fast route with the checks compiled in, as Python would take longer than a small age."""
 
     def checked_march(Q: Any, p: Array) -> tuple[Array, ...]:
@@ -87,9 +86,9 @@ def _quick_age(Q: Any, p: Array) -> Age:
     tau, origin, state, status = in_chunks(checked_march, Q, p) if stacked else checked_march(Q, p)
     question = None if tau.ndim or len(origin) > FIT_STATES else (Q, p, None, None)
     states = getattr(Q, "states", None)
-    return Age(
-        tau, origin, state, status, tau, tau, question=question, states=states, channels=states
-    )
+    labels: dict[str, Any] = {"states": states, "channels": states}
+    quick = Age(tau, origin, state, status, tau, tau, question=question, **labels)
+    return quick, (status != Status.UNDECIDED).all()
 
 
 def _plain(Q: Any, p: Any) -> tuple[Any, Array] | None:
