@@ -14,7 +14,7 @@ from invprob._inverse.logs import log
 from invprob._inverse.moves import Matrices, Moves
 from invprob._model.arrays import Array, namespace
 from invprob._model.generator import Generator
-from invprob._model.schedule import Schedule
+from invprob._model.schedule import Schedule, pieces_of
 
 # The most numbers in a table of transition matrices, and the sizes at which one always pays.
 TABLE_ENTRIES = 3e7
@@ -47,7 +47,7 @@ class Elapsed(Moves):
     @property
     def work(self) -> Array:
         """Roughly the products of a rate and a term in the longest step of one vector."""
-        pieces = getattr(self.process, "generators", (self.process,))
+        pieces = pieces_of(self.process)
         jumps = (piece.exit_rates.max() * self.spans.max() for piece in pieces)
         rates = max(piece.rates.values.size / math.prod(piece.batch) for piece in pieces)
         return (200 + 2 * sum(jumps)) * (rates + self.process.n)

@@ -15,11 +15,10 @@ import jax
 import jax.numpy as jnp
 
 from invprob._evolve.action import propagator
-from invprob._inverse.ladder import pieces_of
 from invprob._inverse.problem import Problem
 from invprob._model.arrays import Array
 from invprob._model.noise import Gaussian
-from invprob._model.schedule import Schedule
+from invprob._model.schedule import Schedule, pieces_of
 
 # Weighting the unknowns this far above the residuals gives elimination the accuracy of QR.
 _BALANCE = 1e8

@@ -15,7 +15,7 @@ from invprob._evolve.structure import reaches
 from invprob._model.arrays import EPS
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator
-from invprob._model.schedule import Schedule
+from invprob._model.schedule import Schedule, pieces_of
 from invprob._model.storage import Dense
 
 # A row this small is rescaled, which leaves its entries 200 more digits of range.
@@ -193,8 +193,3 @@ class Past:
 
     def _onward(self, rows: Rows, later: Rows | None) -> Rows:
         return rows if later is None else rows.then(later, self._lossy)
-
-
-def pieces_of(process: Generator | Schedule) -> tuple[Generator, ...]:
-    """The generators of a process, earliest first."""
-    return process.generators if isinstance(process, Schedule) else (process,)

@@ -59,7 +59,7 @@ def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray, enough: float) -> 
         if joining.size == 0:
             return x
         # The best columns tend to be near copies of each other, so a spread of others joins too.
-        working, most = x > 0, max(_JOINING, np.count_nonzero(x))
+        working, most = x > 0, max(_JOINING, int(np.count_nonzero(x)))
         working[joining[:: -(-len(joining) // most)]] = True
         working[joining[np.argsort(-gains[joining])[: most // 4]]] = True
     raise AccuracyError(_STUCK)

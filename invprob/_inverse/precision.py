@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from invprob._inverse.ladder import pieces_of
 from invprob._model.generator import Generator
 from invprob._model.noise import Gaussian, Noise
-from invprob._model.schedule import Schedule
+from invprob._model.schedule import Schedule, pieces_of
 
 # Every entry is allowed `noise.FINEST` of itself. Dust adds this share of the mass.
 DUST = 1e-11

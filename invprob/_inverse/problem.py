@@ -6,14 +6,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from invprob._inverse.ladder import pieces_of
 from invprob._inverse.precision import has_grid
 from invprob._model.arrays import Array, batch_shape
 from invprob._model.errors import InputError, LimitError
 from invprob._model.generator import Generator, assemble
 from invprob._model.labels import States
 from invprob._model.noise import Noise, as_noise
-from invprob._model.schedule import Schedule, as_process
+from invprob._model.schedule import Schedule, as_process, pieces_of
 from invprob._model.spectra import aligned, checked_spectrum
 from invprob._model.trees import Tree
 

@@ -67,14 +67,8 @@ def unmix(
     ]
     totals = np.reshape([ranges.of(weights) for weights in sums], (-1, 2))
     consistent = best.misfit <= allowed_misfit(best.freedom, CONSISTENT)
-    return Unmixed(
-        best.amounts,
-        *np.transpose(singles),
-        sums @ best.amounts,
-        *totals.T,
-        best.misfit,
-        consistent,
-    )
+    amounts, (lower, upper), (least, most) = best.amounts, np.transpose(singles), totals.T
+    return Unmixed(amounts, lower, upper, sums @ amounts, least, most, best.misfit, consistent)
 
 
 class _Ranges:
@@ -134,7 +128,7 @@ class _Ranges:
             if free <= 1.05 * sigma and value > 5 * free:
                 return 1.0
         # Each faint term may be fitting noise, and takes a degree of freedom to remove.
-        return self.freedom + max(np.count_nonzero(self.faint & (weights > 0)) - 1, 0)
+        return self.freedom + max(int((self.faint & (weights > 0)).sum()) - 1, 0)
 
     def _reach(self, weights: np.ndarray, value: float, sign: int, aim: float) -> float:
         """How far the sum can move in the direction `sign`, starting with a guess."""

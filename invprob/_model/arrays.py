@@ -59,7 +59,7 @@ def real_array(value: Any, name: str) -> Array:
         if is_pandas(value):
             value = value.to_numpy(na_value=np.nan) if value.isna().to_numpy().any() else value
         elif isinstance(value, np.ma.MaskedArray):
-            value = value.astype(np.float64).filled(np.nan)
+            value = np.ma.filled(value.astype(np.float64), np.nan)
         elif hasattr(value, "units") and hasattr(value, "magnitude"):
             raise TypeError("it has units, which would be dropped")
         array = np.asarray(value)

@@ -60,7 +60,7 @@ def _each_row(solve: Callable[..., Any], quiet: bool, needed: Array, *trees: Any
     )
     for index in map(tuple, np.argwhere(spread(needed))):
         try:
-            row = solve(*structure.unflatten([leaf[index] for leaf in leaves]))
+            row = solve(*jax.tree.unflatten(structure, [leaf[index] for leaf in leaves]))
         except InvprobError as error:
             if quiet:
                 continue

@@ -113,6 +113,11 @@ def _shares(durations: Array, start: Array, t: Array) -> list[Array]:
     return [*shares, xp.asarray(left)]
 
 
+def pieces_of(process: Generator | Schedule) -> tuple[Generator, ...]:
+    """The generators of a process, earliest first."""
+    return process.generators if isinstance(process, Schedule) else (process,)
+
+
 def _in_order(G: Generator, states: States) -> Generator:
     if G.states is None or G.states == states:
         return assemble(G.rates, G.loss, states, G.grid_error)

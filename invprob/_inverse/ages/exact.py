@@ -23,12 +23,12 @@ from invprob._inverse.ages.finding import (
 from invprob._inverse.ages.noisy import noisy_age
 from invprob._inverse.ages.points import point_origins
 from invprob._inverse.ages.search import Estimate, NotSimple, Search
-from invprob._inverse.ladder import Past, pieces_of
+from invprob._inverse.ladder import Past
 from invprob._inverse.precision import computed_dust, exact_noise, has_grid
 from invprob._inverse.readings import readings_of
 from invprob._model.errors import AccuracyError
 from invprob._model.generator import Generator
-from invprob._model.schedule import Schedule
+from invprob._model.schedule import Schedule, pieces_of
 from invprob._model.storage import Dense
 
 # The share of each entry, and a tenth of it of the mass, that float32 or a loose solver leaves.

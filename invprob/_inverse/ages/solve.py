@@ -13,7 +13,6 @@ from invprob._inverse.ages.exact import exact_age
 from invprob._inverse.ages.finding import Finding, Status, finding
 from invprob._inverse.ages.march import march
 from invprob._inverse.ages.noisy import noisy_age
-from invprob._inverse.ladder import pieces_of
 from invprob._inverse.precision import DUST, has_grid
 from invprob._inverse.problem import FIT_STATES, Problem, require_fit_size, too_large
 from invprob._model.arrays import EPS, Array, is_traced
@@ -21,6 +20,7 @@ from invprob._model.errors import InputError
 from invprob._model.generator import Generator
 from invprob._model.host import on_device, solve_rows
 from invprob._model.progress import progress
+from invprob._model.schedule import pieces_of
 
 
 def find(problem: Problem, level: float, marched: Any = None) -> Finding:
