@@ -9,7 +9,7 @@ import numpy as np
 from invprob._evolve.action import push
 from invprob._model.arrays import Array, namespace
 from invprob._model.errors import InputError, InvprobError
-from invprob._model.schedule import as_process
+from invprob._model.schedule import as_process, pieces_of
 from invprob._model.spectra import as_spectrum, as_time
 from invprob.fit._guesses import Unknowns
 
@@ -46,7 +46,7 @@ class Experiment(eqx.Module):
         try:
             with np.errstate(all="ignore"):
                 _, G, _, times = self.parts(theta)
-                pieces = getattr(G, "generators", (G,))
+                pieces = pieces_of(G)
                 return max(float(np.max(piece.exit_rates)) for piece in pieces) * float(
                     np.max(times)
                 )
