@@ -37,7 +37,7 @@ def series_cost(layout: Layout, mean: Array, vectors: int, times: int, entrywise
     steps = series.step_count(1.01 * mean, entrywise)
     # Vectors share the reading of a dense matrix.
     product = layout.cost * (1 + (vectors - 1) * (0.25 if isinstance(layout, Full) else 1.0))
-    window = xp.minimum(steps, 150 + 60 * xp.sqrt(mean))
+    window = xp.minimum(steps, 150 + (60 if entrywise else 25) * xp.sqrt(mean))
     cost = steps * (100 + product) + window * times * (10 + 0.03 * vectors * layout.n)
     most = MOST_ENTRYWISE_STEPS if squares(layout) else MOST_STEPS
     return xp.where((steps <= most) & (cost <= stiff.MOST_WORK), cost, np.inf)
@@ -108,7 +108,9 @@ class Action(Rule):
             result, note = jax.lax.cond(
                 jnp.isnan(solved.ravel()[0]), lambda: by_series(horizon), lambda: (solved, 0.0)
             )
-        return jnp.where(t[..., None] >= 0, result, jnp.nan), note
+        ok = t[..., None] >= 0
+        # A mask outside a branch would copy the result.
+        return jax.lax.cond(ok.all(), lambda x: x, lambda x: jnp.where(ok, x, np.nan), result), note
 
     def again(self, layout: Any, inputs: Any, note: Array) -> Array:
         values, loss, x, t = inputs

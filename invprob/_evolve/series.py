@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from invprob._evolve import jump_counts
 from invprob._evolve.uniformised import Uniformised
@@ -25,7 +26,8 @@ _SETTLED = 2e-11
 _FIRST_LOOK = 512
 # Up to this many times are summed as the powers come; more go by matrix products, in chunks.
 FEW_TIMES = 4
-_CHUNK = 128
+# The most times in a chunk and powers in a block: for vectors in the cache, and for longer ones.
+_CHUNKS, _LONG_CHUNKS, _LONG_VECTORS = (128, 128), (32, 64), 2**16
 
 
 def step_count(mean: Array, entrywise: bool) -> Array:
@@ -51,9 +53,9 @@ def total(
 ) -> tuple[Array, Array]:
     """The sum, and the terms that its derivatives need. Given `steps`, it takes so many."""
     summation = _Summation(run, x, entrywise, adaptive=steps is None)
-    means, longest = summation.means, jax.lax.stop_gradient(summation.means).max((1, 2))
+    longest = jax.lax.stop_gradient(summation.means).max((1, 2))
     stops = jnp.clip(step_count(longest, entrywise), _LEAST_STEPS, steps)
-    used = jnp.exp(-means.swapaxes(0, 1).reshape(len(run.mean), -1))
+    used = jnp.exp(-run.mean)
     powers = None if summation.few else jnp.zeros((len(x), summation.length, x.shape[1]))
     state = jax.lax.while_loop(
         lambda state: (state.k < state.stops.max()) & ~state.settled,
@@ -62,10 +64,10 @@ def total(
     )
     sums = state.sums
     if steps is None:
-        rest = jnp.where(state.settled, jnp.maximum(1 - state.used, 0.0), 0.0)
-        sums += rest[..., None] * run.unwrap(state.x)[:, None]
+        rest, last = jnp.maximum(1 - state.used, 0.0)[..., None], run.unwrap(state.x)[:, None]
+        sums = jax.lax.cond(state.settled, lambda s: s + rest * last, lambda s: s, sums)
     needed = state.stops if entrywise else jump_counts.most(longest, _DERIVATIVE_RARITY) + 2
-    return sums[:, : run.mean.shape[1]], jnp.maximum(needed.max(), _LEAST_STEPS)
+    return sums, jnp.maximum(needed.max(), _LEAST_STEPS)
 
 
 class _Summation:
@@ -74,12 +76,14 @@ class _Summation:
     def __init__(self, run: Uniformised, x: Array, entrywise: bool, adaptive: bool) -> None:
         self.run, self.entrywise, self.adaptive = run, entrywise, adaptive
         self.chain, self.scale = run.chain(run.values, run.loss, run.pulls), run.norm(x)
-        rows, times = run.mean.shape
-        chunks = -(-times // _CHUNK)
+        times = run.mean.shape[1]
+        widest, longest = _CHUNKS if x.size < _LONG_VECTORS else _LONG_CHUNKS
+        chunks = -(-times // widest)
         self.few, self.width = times <= FEW_TIMES, -(-times // chunks)
-        self.length = max(16, self.width + self.width % 2)
-        means = jnp.pad(run.mean, [(0, 0), (0, chunks * self.width - times)], mode="edge")
-        self.means = means.reshape(rows, chunks, self.width).swapaxes(0, 1)
+        self.length = min(max(16, times + times % 2), longest)
+        # The last chunk overlaps the one before it, so that the sums need no padding.
+        firsts = np.minimum(self.width * np.arange(chunks), times - self.width)
+        self.means = run.mean[:, firsts[:, None] + np.arange(self.width)].swapaxes(0, 1)
         shortest = jax.lax.stop_gradient(self.means).min((1, 2))
         self.starts = jump_counts.fewest(shortest, _DEEPEST_RARITY if entrywise else 2 * _RARITY)
 
@@ -128,10 +132,12 @@ class _Summation:
 
         def chunk(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (sums, used, stops), c = carry, order[i]
-            w = self._weights(k, self.means[c])
-            sums, part = _add(sums, w @ powers, c * self.width)
+            first = jnp.minimum(c * self.width, used.shape[1] - self.width)
+            own = first + jnp.arange(self.width) >= c * self.width
+            w = jnp.where(own[:, None], self._weights(k, self.means[c]), 0.0)
+            sums, part = _add(sums, w @ powers, first)
             stop = self._tightened(part, self.means[c], stops[c])
-            return sums, _add(used, w.sum(-1), c * self.width)[0], stops.at[c].set(stop)
+            return sums, _add(used, w.sum(-1), first)[0], stops.at[c].set(stop)
 
         carry = state.sums, state.used, state.stops
         sums, used, stops = jax.lax.fori_loop(0, due.sum(), chunk, carry)

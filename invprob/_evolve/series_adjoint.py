@@ -50,14 +50,20 @@ def pullback(
 
         return jax.lax.fori_loop(start, stop, one, (x, jnp.zeros((length, *x.shape))))
 
+    def weighted(w: Array) -> Array:
+        return sum(w[:, i, None] * cotangent[:, i] for i in range(w.shape[1]))
+
     def visit(group: Array, x: Array, carry: tuple[Array, Chain, Array]) -> Any:
         y, gathered, mean_bar = carry
         k = group * length + jnp.arange(length)
         w = jnp.moveaxis(jump_counts.probability(k[::-1], run.mean[..., None]), -1, 0)
 
         def back(y: Array, row: Array) -> Array:
-            if few:
-                row = sum(row[:, i, None] * cotangent[:, i] for i in range(row.shape[1]))
+            if few and run.layout.halo:
+                # XLA does not vectorise a padded step that holds a weight. A branch keeps it out.
+                row = jax.lax.cond(group >= 0, weighted, lambda w: 0 * weighted(w), row)
+            elif few:
+                row = weighted(row)
             return run.step(reverse, y, turned, row)
 
         count = jnp.minimum(steps.astype(int) - k[0], length)

@@ -36,10 +36,18 @@ def test_cycles(t, back):
 
 
 @pytest.mark.parametrize(
-    "times", [np.linspace(2000, 0, 300), np.geomspace(1, 1e9, 40)], ids=["series", "krylov"]
+    "times", [np.linspace(2000, 0, 301), np.geomspace(1, 1e9, 40)], ids=["series", "krylov"]
 )
 def test_many_times_in_any_order(times):
     assert_close(ip.forward(ring(N) + ring(N).T, point(N), times), around_a_ring(times, 1.0))
+
+
+def test_many_times_for_a_long_vector():
+    n, times = 70_000, np.linspace(0, 100, 35)
+    found = ip.forward(line(np.ones(n - 1), np.zeros(n - 1)), point(n), times)
+    assert_close(
+        found, np.pad(stats.poisson.pmf(np.arange(N), times[:, None]), [(0, 0), (0, n - N)])
+    )
 
 
 def test_a_sharp_front_with_rates_twelve_decades_apart():
