@@ -14,6 +14,7 @@ import invprob as ip
 from cases.benchmarks.models import lattice
 
 jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling is nearly all the work.
 jax.config.update("jax_num_cpu_devices", 2 if sys.argv[1:] else 4)
 if sys.argv[1:]:
     address = f"127.0.0.1:{sys.argv[1]}"

@@ -10,6 +10,8 @@ from invprob._evolve import checkpoints
 from invprob._evolve.action import pull, push
 from tests.evolve import exact
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MODES = {
     "forward": jax.jacfwd,
     "reverse": jax.grad,

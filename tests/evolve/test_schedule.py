@@ -8,6 +8,8 @@ import invprob as ip
 from cases.benchmarks.models import balanced, lattice
 from invprob._evolve.action import pull, push
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 A, B, C = (balanced(R).toarray() for R in np.random.default_rng(0).random((3, 3, 3)))
 SCHEDULE = ip.Schedule([(A, 1.0), (B, 0.5), (C, 2.0)])
 P = np.array([0.7, 0.0, 0.3])

@@ -8,6 +8,8 @@ from cases.benchmarks.models import irregular, lattice, ring
 from invprob._model.layouts import Diagonals, Edges
 from invprob._model.storage import from_edges, from_scipy
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MODELS = {
     "lattice": (lambda: lattice(7, 9), Diagonals),
     "ring": (lambda: ring(50), Diagonals),
