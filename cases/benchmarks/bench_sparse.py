@@ -94,11 +94,17 @@ def growth() -> Iterator[Row]:
         output = subprocess.check_output([sys.executable, "-c", GROWTH, str(n)], text=True)
         return list(map(float, output.split()))
 
-    first, before, peak = measure(10**6)
-    yield Row("1e6-state lattice, λt = 100", first, before, note=f"peak {peak:.1f} GB")
-    first, warm, peak = measure(10**7)
-    job, note = "1e7-state lattice, λt = 100", f"{warm / before:.1f} times the last"
-    yield Row(job, first, warm, "12 solves of 1e6 states", 12 * before, 1, note)
+    solves = {}
+    for name, n in [("1e6", 10**6), ("2.5e6", 2_500_000), ("1e7", 10**7)]:
+        first, warm, peak = measure(n)
+        solves[name] = 10**7 / n, warm
+        yield Row(f"{name}-state lattice, λt = 100", first, warm)
+    # The smallest takes 64 MB a step, of which a large cache may hold a part.
+    for name, (factor, before) in list(solves.items())[:-1]:
+        job, note = f"the same, {factor:g} times {name} states", f"{warm / before:.1f} solves"
+        yield Row(
+            job, first, warm, f"{1.2 * factor:g} solves of those", 1.2 * factor * before, 1, note
+        )
     verdict = "under" if peak < 4 else "**missed**"
     yield Row("the same, memory", first, warm, note=f"peak {peak:.1f} GB, {verdict} 4 GB")
 
