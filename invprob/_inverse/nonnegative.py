@@ -44,7 +44,7 @@ def least_squares(
 def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray, enough: float) -> np.ndarray:
     best, least = np.zeros(A.shape[1]), np.inf
     for _ in range(_MAX_ROUNDS):
-        x = _lawson_hanson(A, b, working)
+        x, basis = _settled(A, b, _lawson_hanson(A, b, working))
         residual = b - A @ x
         misfit = residual @ residual
         rounding = EPS * (np.sqrt(b @ b) + x.sum())
@@ -54,7 +54,7 @@ def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray, enough: float) -> 
         best, least = x, misfit
         if misfit <= max(4 * rounding, enough) ** 2:
             return x
-        gains = column_gains(A, x > 0, residual)
+        gains = column_gains(A, x > 0, residual, basis)
         joining = np.flatnonzero(gains > 8 * rounding * np.sqrt(misfit) + 1e-13 * misfit)
         if joining.size == 0:
             return x
@@ -78,13 +78,33 @@ def _lawson_hanson(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndar
     return x
 
 
-def column_gains(A: np.ndarray, used: np.ndarray, residual: np.ndarray) -> np.ndarray:
+def _settled(A: np.ndarray, b: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`x`, less any column that only rounding kept, and an orthonormal basis of the others."""
+    while True:
+        used = np.flatnonzero(x)
+        columns = A[:, used]
+        basis = orthonormal(columns)
+        left = (b - columns @ x[used]) @ basis
+        if left @ left <= (64 * EPS) ** 2 * len(b) * (1 + x.sum()) ** 2:
+            return x, basis
+        # Walk toward the optimum of these columns, until it is reached or one of them runs out.
+        step = np.linalg.lstsq(basis.T @ columns, left, rcond=0.0)[0]
+        room = np.divide(x[used], -step, out=np.full(len(used), np.inf), where=step < 0)
+        x[used] = np.maximum(x[used] + min(room.min(), 1.0) * step, 0.0)
+        if room.min() > 1:
+            return x, basis
+        x[used[room.argmin()]] = 0.0
+
+
+def column_gains(
+    A: np.ndarray, used: np.ndarray, residual: np.ndarray, basis: np.ndarray | None = None
+) -> np.ndarray:
     """How much the squared misfit would fall if each unused column came in with a positive weight.
 
     The plain gradient cannot tell: a column that nearly lies in the span of the used ones has a
     gradient below rounding and may still remove most of the misfit.
     """
-    basis = orthonormal(A[:, used])
+    basis = orthonormal(A[:, used]) if basis is None else basis
     for _ in range(2):
         residual = residual - basis @ (residual @ basis)
     pull = residual @ A

@@ -30,3 +30,12 @@ def test_a_working_set_grows_to_the_optimum():
 def test_zero_and_repeated_columns():
     A = np.array([[1.0, 0, 1], [2, 0, 2]])
     np.testing.assert_allclose(A @ least_squares(A, np.array([2.0, 4])), [2, 4])
+
+
+def test_an_answer_that_stops_short_is_noticed_and_mended(monkeypatch):
+    rng = np.random.default_rng(0)
+    A, b = rng.normal(size=(9, 6)), rng.normal(size=9)
+    optimum = nnls(A, b)[0]
+    assert 0 < np.count_nonzero(optimum) < 6
+    monkeypatch.setattr("scipy.optimize.nnls", lambda A, b, maxiter: (nnls(A, b)[0] + 1e-3, 0.0))
+    np.testing.assert_allclose(least_squares(A, b), optimum, atol=1e-12)
