@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from threadpoolctl import threadpool_limits
 
 
 @dataclass
@@ -41,6 +42,13 @@ def timed(call: Callable[[], Any], budget: float = 0.5) -> tuple[float, float]:
     return first, min(times)
 
 
+def best_of(peer: Callable[[], Any]) -> float:
+    """A peer's warm time, with all BLAS threads or with one: small matrices suffer from many."""
+    with threadpool_limits(1):
+        alone = timed(peer, 0.25)[1]
+    return min(alone, timed(peer, 0.25)[1])
+
+
 def compare(
     job: str,
     ours: Callable[[], Any],
@@ -52,4 +60,4 @@ def compare(
 ) -> Row:
     """Time our call and the peer's, one after the other, both warm."""
     first, warm = timed(ours)
-    return Row(job, first, warm, peer, None if theirs is None else timed(theirs)[1], target, note)
+    return Row(job, first, warm, peer, None if theirs is None else best_of(theirs), target, note)

@@ -122,6 +122,9 @@ def orthonormal(columns: np.ndarray) -> np.ndarray:
     """An orthonormal basis of the span of independent columns."""
     from scipy.linalg.lapack import dgeqrf, dorgqr
 
+    if columns.size > 2000:
+        # SciPy's and NumPy's BLAS threads get in each other's way, so large work stays with one.
+        return np.linalg.qr(columns)[0]
     if columns.shape[1] > 1:
         # These two take a quarter of the time of `qr` on the small matrices of a search.
         factors, reflectors, _, _ = dgeqrf(columns, lwork=64 * columns.shape[1])

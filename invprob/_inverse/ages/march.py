@@ -20,9 +20,9 @@ from invprob._model.arrays import Array
 from invprob._model.noise import FINEST
 from invprob._model.storage import Dense, Storage
 
-# A step of this many jumps leaves out 1.5^21 / 21! = 1e-16 at this degree.
-_STEP, _DEGREE = 1.5, 21
-_ERROR_DEGREE = 6
+# A step of this many jumps leaves out 0.75^16 / 16! = 5e-16 at this degree.
+_STEP, _DEGREE = 0.75, 16
+_ERROR_DEGREE = 4
 _DUST = 1e-12
 # How far, as a share of itself, errors may move a trusted root. Where several states empty at
 # once the slow route can do better, so less is allowed.
@@ -119,7 +119,7 @@ def _lanes(storage: Storage, exits: Array, p: Array) -> tuple[Array, Array, Arra
     valid = jnp.isfinite(size + fastest + fed) & (size > 0)
 
     idle = ~valid | still | (fed > 0)
-    steps, powers, ended = _to_first_negative(jump, p, idle, 40 if len(p) < 256 else 400)
+    steps, powers, ended = _to_first_negative(jump, p, idle, 80 if len(p) < 256 else 800)
     s, converged = _root(powers, steps, ended)
     value, slope = jnp.exp(s) * _polynomial(powers, s)
     jumps = steps * _STEP + s
