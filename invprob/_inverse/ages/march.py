@@ -125,7 +125,8 @@ def _lanes(storage: Storage, exits: Array, p: Array) -> tuple[Array, Array, Arra
     jumps = steps * _STEP + s
 
     error = FINEST * p + _DUST * min(len(p), 100) * live
-    error = _grown(_operator(storage, unit, exits), error, jumps, jnp.where(ended, steps + 1, 0))
+    parts = jnp.where(ended, steps + 1, 0)
+    error = _grown(lambda x: jump(x) + (2 * exits - 1) * x, error, jumps, parts)
     reach = jnp.where(slope < 0, -value / slope, jnp.inf)
     first = reach == _least(reach)
     shift = _least(jnp.where(first, error / abs(slope), jnp.inf))
