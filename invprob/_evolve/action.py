@@ -16,7 +16,7 @@ from invprob._model.arrays import Array, is_traced, namespace
 from invprob._model.errors import LimitError
 from invprob._model.generator import Generator
 from invprob._model.layouts import Layout
-from invprob._model.schedule import Schedule
+from invprob._model.schedule import Schedule, pieces_of
 from invprob._model.storage import Dense
 
 MATRIX_STATES = 10_000
@@ -96,7 +96,7 @@ def pull(
 
 def error_bound(G: Generator | Schedule, t: Array, vectors: int = 1) -> Array:
     """What an `entrywise` action on `vectors` of size 1 may miss, beyond 1e-10 of each entry."""
-    pieces = G.generators if isinstance(G, Schedule) else (G,)
+    pieces = pieces_of(G)
     bound: Array = 1e-280
     for piece in pieces:
         if not routes.squares(layout := piece.rates.layout()):

@@ -8,7 +8,7 @@ import numpy as np
 from invprob._evolve.balance import balanced_laws
 from invprob._evolve.structure import Classes, classes, known
 from invprob._evolve.systems import UNSOLVED, Aim, System, host_or_compiled
-from invprob._model.arrays import Array, concrete, is_traced, namespace
+from invprob._model.arrays import Array, concrete, constant, is_traced, namespace
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.generator import Generator, as_generator, assemble
 from invprob._model.labels import like_input
@@ -132,7 +132,7 @@ def _from_quick_root(G: Generator) -> Array:
 
 @host_or_compiled
 def _from_best_root(G: Generator) -> Array:
-    return _law(G, _occupation(jax.lax.stop_gradient(G) if is_traced(G) else G))
+    return _law(G, _occupation(constant(G)))
 
 
 def _law(G: Generator, score: Array) -> Array:
@@ -158,7 +158,7 @@ _solved_excursions = host_or_compiled(_excursions)
 
 def _unit(G: Generator) -> Array:
     largest = G.exit_rates.max(-1, keepdims=True)
-    largest = jax.lax.stop_gradient(largest) if is_traced(largest) else largest
+    largest = constant(largest)
     return largest + (largest == 0)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._model.arrays import Array, concrete, is_traced
+from invprob._model.arrays import Array, concrete, constant, is_traced
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator
 from invprob._model.labels import States, label, listing
@@ -18,7 +18,7 @@ _SWEEPS = 6
 
 def reaches(rates: Storage, goal: Array, through: Array) -> Array:
     """Which states are in `goal`, or can get there while staying in `through`."""
-    rates = jax.lax.stop_gradient(rates) if is_traced(rates) else rates
+    rates = constant(rates)
 
     def sweep(found: Array) -> Array:
         return found | (through & (rates.right(1.0 * found) > 0))

@@ -125,7 +125,7 @@ def between(G: Generator | Schedule, times: Array, uses: float = 3) -> tuple[Ela
             steps = np.searchsorted(distinct, spans.ravel())
             spans = np.pad(distinct, (0, size - len(distinct))).reshape(size, *spans.shape[1:])
             starts = np.zeros_like(spans)
-    n, pieces = G.n, G.generators if isinstance(G, Schedule) else (G,)
+    n, pieces = G.n, pieces_of(G)
     entries = math.prod(np.broadcast_shapes(spans.shape, G.batch)) * n * n
     # A matrix costs about as much as n / 30 dense actions, or n² / 300 sparse ones.
     cost = n * n / 300 if any(piece.is_sparse for piece in pieces) else n / 30

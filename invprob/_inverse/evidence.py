@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,6 +14,7 @@ from invprob._model.arrays import (
     Array,
     checked,
     concrete,
+    constant,
     is_traced,
     namespace,
     real_array,
@@ -70,7 +70,7 @@ def prior_by(G: Generator | Schedule, prior: Array, given: Array, needed: Array)
     # Random signs on the prior show how its rounding grows.
     signs = np.random.default_rng(0).normal(size=(3, *[1] * (earlier.ndim - 1), G.n))
     probes = process, signs * prior, span
-    grown = push(*jax.lax.stop_gradient(probes) if is_traced(probes) else probes, inverse=True)
+    grown = push(*constant(probes), inverse=True)
     dust = 16 * EPS * abs(real_array(grown, "prior")).max(0)
     dust = namespace(dust).where(dust < np.inf, dust, 0.0)
     harmless = not is_traced(earlier, dust) and (dust <= _FIRM * earlier).all()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from invprob._model.errors import InputError, InvprobError
 
 # A NumPy array, a JAX array or a tracer.
 Array: TypeAlias = Any
+_Tree = TypeVar("_Tree")
 
 EPS = float(np.finfo(np.float64).eps)
 TINY = float(np.finfo(np.float64).tiny)
@@ -40,9 +41,14 @@ def is_scipy_sparse(value: Any) -> bool:
     return sparse is not None and bool(sparse.issparse(value))
 
 
+def constant(tree: _Tree) -> _Tree:
+    """`tree` without its derivatives. Untraced values stay as they are, so NumPy stays NumPy."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
 def concrete(value: Array) -> np.ndarray:
     """The numbers in `value`, also under a plain `grad`; not available under `jit` or `vmap`."""
-    return np.asarray(jax.lax.stop_gradient(value) if is_traced(value) else value)
+    return np.asarray(constant(value))
 
 
 def real_array(value: Any, name: str) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from invprob._model.arrays import Array, is_traced, real_array
+from invprob._model.arrays import Array, constant, is_traced, real_array
 from invprob._model.errors import InputError, InvprobError, LimitError
 
 # The edges along each axis. Cells are numbered in C order: the last axis runs fastest.
@@ -122,5 +122,5 @@ def at_points(values: Any, name: str, shape: tuple[int, ...]) -> Array:
 
 def frozen(values: Array) -> Array:
     """`values` without derivatives, and in NumPy if they are known."""
-    values = jax.lax.stop_gradient(values) if is_traced(values) else values
+    values = constant(values)
     return values if is_traced(values) else np.asarray(values)

@@ -10,6 +10,7 @@ from invprob._model.arrays import (
     Array,
     checked,
     concrete,
+    constant,
     is_pandas,
     is_traced,
     namespace,
@@ -138,7 +139,7 @@ def _as_table(likelihoods: Any, frequencies: Any, log: bool) -> tuple[Array, Arr
         ),
     )
     largest = table.max(1, keepdims=True)
-    largest = jax.lax.stop_gradient(largest) if is_traced(largest) else largest
+    largest = constant(largest)
     possible = largest > (-np.inf if log else 0.0)
     table = checked(
         table,
