@@ -11,6 +11,7 @@ import numpy as np
 from invprob._evolve import dense, routes, stiff
 from invprob._evolve.batches import Grouping, gathered, on_any_mesh
 from invprob._evolve.derivatives import Rule, apply
+from invprob._evolve.powers import tabled
 from invprob._evolve.undoing import Inverse
 from invprob._model.arrays import Array, is_traced, namespace
 from invprob._model.errors import LimitError
@@ -21,7 +22,7 @@ from invprob._model.storage import Dense
 
 MATRIX_STATES = 10_000
 # Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
-_SMALL_STATES = 64
+SMALL_STATES = 64
 # The most numbers in tiny propagators that are made for many times.
 _MATRIX_ENTRIES = 1e8
 # NumPy takes one generator of up to this size, or a batch of up to so many numbers.
@@ -34,9 +35,10 @@ def propagator(
     """expm(Q t), or expm(-Q t), as a dense array. `t` broadcasts against the batch."""
     if isinstance(G, Generator):
         rates, t = _matrix(G), _as_array(t)
-        if _stays_on_host(rates, G.loss, t):
-            return dense.exponential(rates, G.loss, t, inverse)
-        return _propagator(rates, G.loss, t, inverse)
+        if not _stays_on_host(rates, G.loss, t):
+            return _propagator(rates, G.loss, t, inverse)
+        matrix = tabled(G, t[()], inverse)
+        return dense.exponential(rates, G.loss, t, inverse) if matrix is None else matrix
     factors = [propagator(piece, span, inverse) for piece, span in G.spans(start, t)]
     total = factors[0]
     for factor in factors[1:]:
@@ -110,12 +112,12 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
     x, t = _as_array(x), _as_array(t)
     n = x.shape[-1]
     tiny = n <= dense.TINY_STATES and t.size * n**2 <= _MATRIX_ENTRIES
-    if tiny or (n <= _SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
+    if tiny or (n <= SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
         rates = _matrix(G)
         if not _stays_on_host(rates, G.loss, t):
             return _by_propagator(rates, G.loss, x, t, pulls, inverse)
         with np.errstate(over="ignore", invalid="ignore"):
-            return _times(dense.exponential(rates, G.loss, t, inverse), x, pulls)
+            return _times(propagator(G, t, inverse), x, pulls)
     values = G.rates.values
     traced = is_traced(values, G.loss, x, t)
     grouping = Grouping(G.batch, x.shape[:-1], t.shape, inverse)

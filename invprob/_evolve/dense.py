@@ -30,6 +30,8 @@ _CUBICS = np.array(
 # Beyond this many squarings it pays to look for equilibrium.
 _MANY_SQUARINGS = 12
 _HUGE, _HALVINGS = 1e150, 520
+# A product with ones spreads small row sums sooner than NumPy can reduce and broadcast.
+_ONES = [np.ones((n, n)) for n in range(34)]
 
 
 def exponential(rates: Array, loss: Array, t: Array, inverse: bool = False) -> Array:
@@ -58,12 +60,14 @@ def with_lost_mass(rates: Array, loss: Array, t: Array, inverse: bool, settle: b
     """`power` with its last state for lost mass, ready for `square`."""
     xp = namespace(rates, loss, t)
     jumps, count = _first_step(rates, loss, t, inverse)
-    matrix = _polynomial(jumps) if inverse else _normalised(_polynomial(jumps))
+    matrix = _polynomial(jumps) if inverse else normalised(_polynomial(jumps))
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         done, count, matrix = state
-        squared = square(matrix, done < count, inverse)
-        if settle and (xp is jnp or done >= _MANY_SQUARINGS):
+        # In four squarings rounding grows only sixteenfold, so one large matrix can wait.
+        raw = xp is np and matrix.ndim == 2 and done < _MANY_SQUARINGS and (count - done) % 4 != 1
+        squared = square(matrix, done < count, inverse or raw)
+        if settle and (xp is jnp or (done >= _MANY_SQUARINGS and done % 4 == 0)):
             moving = (abs(squared - matrix) > 4 * EPS * abs(matrix)).any((0, 1))
             count = xp.where(moving, count, 0)
         return done + 1, count, squared
@@ -84,11 +88,11 @@ def power_pullback(
         partial(_first_step, inverse=inverse), rates, loss, t, has_aux=True
     )
     polynomial = _polynomial(jumps)
-    first = polynomial if inverse else _normalised(polynomial)
+    first = polynomial if inverse else normalised(polynomial)
     slots = 16 if first.size < 4096 else 6
 
-    def before_normalising(normalised: Array, cotangent: Array) -> Array:
-        return cotangent if inverse else cotangent - _row_sums(cotangent * normalised)
+    def before_normalising(after: Array, cotangent: Array) -> Array:
+        return cotangent if inverse else cotangent - _row_sums(cotangent * after)
 
     def block(state: tuple[Array, Array]) -> tuple[Array, Array]:
         stop, cotangent = state
@@ -128,7 +132,13 @@ def _first_step(rates: Array, loss: Array, t: Array, inverse: bool) -> tuple[Arr
     fastest, time = _constant(exits.max((0, 1))), _constant(t)
     # A huge rate or time is halved ahead, or λt could overflow and h underflow.
     a, b = ((value > _HUGE) * 0.5**_HALVINGS + (value <= _HUGE) for value in (fastest, time))
-    steps = ((fastest * a) * (time * b) + n * a * b) * ((1 + inverse) / _JUMPS_PER_STEP)
+    jumps = (fastest * a) * (time * b)
+    steps = (jumps + n * a * b) * ((1 + inverse) / _JUMPS_PER_STEP)
+    if n > TINY_STATES and not inverse:
+        # Where each state leads straight to every other, no entry waits for a long path. A step
+        # of x jumps then leaves out at most 34 x^15 / 17! of it, over the least rate's share of λ.
+        least = _constant(xp.where(_identity(rates) > 0, np.inf, rates).min((0, 1)))
+        steps = xp.fmin(steps, jumps / (0.01 * least / fastest) ** (1 / 15) + 0.5 * a * b)
     fraction, count = xp.frexp(steps)
     count = (steps < np.inf) * (count + _HALVINGS * (a < 1) + _HALVINGS * (b < 1))
     identity = _identity(leaving)
@@ -140,13 +150,13 @@ def _polynomial(jumps: Array) -> Array:
     """Taylor's polynomial of the exponential: cubics, combined by powers of the fourth power."""
     identity = _identity(jumps)
     if isinstance(jumps, np.ndarray):
-        second = product(jumps, jumps)
-        fourth = product(second, second)
-        powers = [identity + 0 * jumps, jumps, second, product(second, jumps), fourth]
-        cubics = _CUBICS @ np.asarray(powers).reshape(5, -1)
-        total, *lower = cubics.reshape(4, *jumps.shape)
+        powers = np.empty((5, *jumps.shape))
+        powers[0], powers[1] = identity, jumps
+        for k in (2, 3, 4):
+            powers[k] = product(powers[k - 1], jumps)
+        total, *lower = (_CUBICS @ powers.reshape(5, -1)).reshape(4, *jumps.shape)
         for cubic in lower:
-            total = cubic + product(total, fourth)
+            total = np.add(cubic, product(total, powers[4]), cubic)
         return total
 
     # Loops, because XLA takes minutes over a chain of products written out entry by entry.
@@ -161,9 +171,9 @@ def _polynomial(jumps: Array) -> Array:
     return jax.lax.scan(horner, combined(_CUBICS[0]) + _CUBICS[0, 4] * higher[2], _CUBICS[1:])[0]
 
 
-def square(matrix: Array, wanted: Array, inverse: bool) -> Array:
-    """The propagator over twice the time, for the items of the batch where it is `wanted`."""
-    squared = product(matrix, matrix) if inverse else _normalised(product(matrix, matrix))
+def square(matrix: Array, wanted: Array, raw: bool) -> Array:
+    """The propagator over twice the time where it is `wanted`, normalised unless it is `raw`."""
+    squared = product(matrix, matrix) if raw else normalised(product(matrix, matrix))
     return squared if matrix.ndim == 2 else namespace(matrix).where(wanted, squared, matrix)
 
 
@@ -178,12 +188,17 @@ def product(a: Array, b: Array) -> Array:
     return xp.moveaxis(a @ b, (-2, -1), (0, 1))
 
 
-def _normalised(matrix: Array) -> Array:
+def normalised(matrix: Array) -> Array:
+    """`matrix` with each row divided by its sum."""
+    if type(matrix) is np.ndarray and matrix.ndim == 2 and len(matrix) < len(_ONES):
+        return matrix / matrix.dot(_ONES[len(matrix)])
     sums = _row_sums(matrix)
     return matrix / sums if matrix.ndim == 2 else matrix * (1 / sums)
 
 
 def _row_sums(matrix: Array) -> Array:
+    if type(matrix) is np.ndarray and matrix.ndim == 2:
+        return matrix.dot(np.ones(len(matrix)))[:, None]
     return matrix.sum(1, keepdims=True)
 
 

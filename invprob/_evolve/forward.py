@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.action import MATRIX_STATES, propagator, push
-from invprob._model.arrays import Array, batch_shape, checked, is_pandas, is_traced, namespace
+from invprob._evolve.powers import tabled
+from invprob._model.arrays import Array, batch_shape, checked, is_pandas, like_given
 from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.labels import like_input
 from invprob._model.schedule import Schedule, as_process
-from invprob._model.spectra import as_spectrum, as_time
+from invprob._model.spectra import as_spectrum, as_time, ordinary
 
 # The most numbers that one result may hold: 4 GB, and three times that on the way.
 RESULT_ENTRIES = 5e8
@@ -37,6 +38,9 @@ def forward(Q: Any, p: Any, t: Any) -> Any:
     Returns:
         A NumPy array, a JAX array if one came in, or a Series or DataFrame if pandas did.
     """
+    matrix = tabled(Q, t)
+    if matrix is not None and (spectrum := ordinary(p, len(matrix))) is not None:
+        return spectrum.dot(matrix)
     G = as_process(Q)
     spectrum, states = as_spectrum(
         p, G.states, G.n, missing=0.0 if isinstance(p, Mapping) else None
@@ -44,7 +48,7 @@ def forward(Q: Any, p: Any, t: Any) -> Any:
     times = as_time(_by_row(t, p))
     if times.ndim or spectrum.ndim > 1 or G.batch:
         _check_size(batch_shape(Q=G.batch, p=spectrum.shape[:-1], t=times.shape), G.n)
-    result = _like(push(G, spectrum, times), G, Q, p, t)
+    result = like_given(push(G, spectrum, times), G, Q, p, t)
     rows = times if spectrum.ndim == 1 and isinstance(times, np.ndarray) else None
     return like_input(result, states, p, Q, t, index=rows)
 
@@ -63,6 +67,8 @@ def transition(Q: Any, t: Any, *, inverse: bool = False) -> Any:
     Returns:
         An array, or a DataFrame if `Q` is one and `t` is one time.
     """
+    if (matrix := tabled(Q, t, inverse)) is not None:
+        return matrix
     G = as_process(Q)
     times = as_time(t, reverse="inverse=True here, or backward for a spectrum")
     if G.n > MATRIX_STATES:
@@ -72,20 +78,11 @@ def transition(Q: Any, t: Any, *, inverse: bool = False) -> Any:
         )
     if times.ndim or G.batch:
         _check_size(batch_shape(Q=G.batch, t=times.shape), G.n**2)
-    matrix = _like(_inverse(G, times) if inverse else propagator(G, times), G, Q, t)
+    matrix = like_given(_inverse(G, times) if inverse else propagator(G, times), G, Q, t)
     if not is_pandas(Q) or matrix.ndim > 2:
         return matrix
     frame = like_input(matrix, G.states, Q)
     return frame.set_axis(frame.columns) if is_pandas(frame) else frame
-
-
-def _like(result: Array, G: Generator | Schedule, *given: Any) -> Array:
-    """A JAX array if one came in, else a NumPy array, whichever of the two did the work."""
-    if isinstance(result, np.ndarray):
-        return jnp.asarray(result) if namespace(*given) is jnp else result
-    if is_traced(result) or namespace(*given, *jax.tree.leaves(G)) is jnp:
-        return result
-    return np.array(result)
 
 
 def _by_row(t: Any, p: Any) -> Any:

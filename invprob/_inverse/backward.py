@@ -1,23 +1,34 @@
 """Running a spectrum backward, as far as its age and rounding allow."""
 
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._evolve.action import push
+from invprob._evolve.action import SMALL_STATES, push
+from invprob._evolve.powers import tabled
 from invprob._inverse.ages.derivative import among_live
 from invprob._inverse.ages.solve import find, slow_age
 from invprob._inverse.problem import FIT_STATES, Problem, as_problem
-from invprob._model.arrays import EPS, Array, batch_shape, checked, concrete, is_traced
+from invprob._model.arrays import (
+    EPS,
+    Array,
+    batch_shape,
+    checked,
+    concrete,
+    constant,
+    is_traced,
+    like_given,
+    namespace,
+)
 from invprob._model.errors import AccuracyError, ImpossibleError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.host import solve_rows
 from invprob._model.labels import like_input
 from invprob._model.matrices import in_batch
-from invprob._model.spectra import as_time
+from invprob._model.spectra import as_time, ordinary
 
 # Each entry is right to the first share of itself, then or now, or to the second of the largest.
 _OF_ITSELF, _OF_LARGEST = 1e-6, 1e-10
@@ -36,10 +47,24 @@ def backward(Q: Any, p: Any, t: Any, *, signed: bool = False) -> Any:
         p: Today's spectrum, states last.
         t: Times, not negative. They broadcast against the batch axes of `Q` and `p`.
         signed: Go past the age, where the formal result has negative entries.
+
+    Returns:
+        A NumPy array, a JAX array if one came in, or a Series or DataFrame if pandas did.
     """
+    matrix = tabled(Q, t, inverse=True)
+    if matrix is not None and (today := ordinary(p, len(matrix))) is not None:
+        earlier = today.dot(matrix)
+        amounts = earlier.tolist()
+        if signed or min(amounts) > _OF_LARGEST * max(amounts):
+            return earlier
     problem, times = as_problem(Q, p, None), as_time(t, reverse="forward")
     batch = batch_shape(Q=problem.process.batch, p=problem.data.shape[:-1], t=times.shape)
-    result, precise, nearly, surely = _run(problem.process, problem.data, times, signed)
+    arguments = problem.process, problem.data, times
+    # One small problem is done before JAX could compile it, or even start it.
+    small = not batch and problem.process.n <= SMALL_STATES
+    on_host = small and namespace(*jax.tree.leaves(arguments)) is np
+    with np.errstate(all="ignore"):
+        result, precise, nearly, surely = (_run if on_host else _compiled)(*arguments, signed)
     if is_traced(surely):
         # Entries that are negative by no more than dust leave the decision to the age.
         doubtful = precise & nearly & ~surely
@@ -55,30 +80,39 @@ def backward(Q: Any, p: Any, t: Any, *, signed: bool = False) -> Any:
         known = jax.tree.map(concrete, (problem, times, (precise, nearly, surely)))
         _refuse_unless_dust(known[0], known[1], known[2], signed)
     index = times if problem.data.ndim == 1 and isinstance(times, np.ndarray) else None
-    return like_input(result, problem.states, p, Q, index=index)
+    return like_input(
+        like_given(result, problem.process, Q, p, t), problem.states, p, Q, index=index
+    )
 
 
-@partial(jax.jit, static_argnums=3)
 def _run(process: Any, p: Array, t: Array, signed: bool) -> tuple[Array, Array, Array, Array]:
     """The formal result, and whether it is precise, nearly nonnegative and surely nonnegative."""
-    batch = np.broadcast_shapes(process.batch, p.shape[:-1], t.shape)
-    p = jnp.broadcast_to(jnp.where(p < 0, 0.0, p), (*batch, process.n))
+    xp, batch = namespace(p), np.broadcast_shapes(process.batch, p.shape[:-1], t.shape)
+    p = xp.broadcast_to(xp.where(p < 0, 0.0, p), (*batch, process.n))
     if isinstance(process, Generator):
-        process = among_live(process, _may_matter(process, jax.lax.stop_gradient(p), t))
+        process = among_live(process, _may_matter(process, constant(p), t))
     # Fixed random signs on p show how its rounding errors grow, without forming |expm(-Q t)|.
-    signs = np.random.default_rng(0).normal(size=(_PROBES, *[1] * len(batch), process.n))
-    probes = jax.lax.stop_gradient(p) * signs
-    every = push(process, jnp.concatenate([p[None], probes]), t, inverse=True)
-    result, x = every[0], jax.lax.stop_gradient(every[0])
-    error = 16 * EPS * jnp.maximum(abs(jax.lax.stop_gradient(every[1:])).max(0), abs(x))
+    signs = _signs(process.n).reshape(_PROBES, *[1] * len(batch), -1)
+    probes = constant(p) * signs
+    every = push(process, xp.concatenate([p[None], probes]), t, inverse=True)
+    result, x = every[0], constant(every[0])
+    error = 16 * EPS * xp.maximum(abs(constant(every[1:])).max(0), abs(x))
     largest = abs(x).max(-1, keepdims=True)
-    allowed = jnp.maximum(_OF_ITSELF * jnp.maximum(abs(x), p), _OF_LARGEST * largest)
-    precise = ((error <= allowed) & (largest < jnp.inf)).all(-1)
+    allowed = xp.maximum(_OF_ITSELF * xp.maximum(abs(x), p), _OF_LARGEST * largest)
+    precise = ((error <= allowed) & (largest < xp.inf)).all(-1)
     nearly, surely = (x >= -_OF_ITSELF * largest).all(-1), (x >= -64 * error).all(-1)
     if signed:
         return result, precise, nearly | True, surely | True
     # Clipping dust must not cut off its derivative.
-    return result - jnp.minimum(x, 0.0), precise, nearly, surely & nearly
+    return result - xp.minimum(x, 0.0), precise, nearly, surely & nearly
+
+
+_compiled = jax.jit(_run, static_argnums=3)
+
+
+@lru_cache(maxsize=4)
+def _signs(n: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(_PROBES, n))
 
 
 def _may_matter(G: Generator, p: Array, t: Array) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from invprob._evolve.powers import tabled
 from invprob._evolve.structure import reaches
 from invprob._inverse.elapsed import Elapsed
 from invprob._inverse.evidence import (
@@ -21,13 +22,25 @@ from invprob._inverse.evidence import (
 from invprob._inverse.log_evolution import RAREST, TOO_RARE
 from invprob._inverse.logs import log, log_normalised, peak, rescued
 from invprob._inverse.scaling import normalised, rescaled, tolerated
-from invprob._model.arrays import Array, batch_shape, checked, concrete, is_pandas, is_traced
+from invprob._model.arrays import (
+    Array,
+    batch_shape,
+    checked,
+    concrete,
+    is_pandas,
+    is_plain,
+    is_traced,
+    like_given,
+)
 from invprob._model.errors import AccuracyError, ImpossibleError
 from invprob._model.generator import Generator
-from invprob._model.labels import States, label, like_input, listing
+from invprob._model.labels import States, label, like_input, listing, positions
 from invprob._model.matrices import in_batch
 from invprob._model.schedule import Schedule, as_process
-from invprob._model.spectra import as_time
+from invprob._model.spectra import as_time, ordinary
+
+# Evidence above this is far clear of the 1e-250 to which a propagator's entries are right.
+_FAINT = 1e-100
 
 
 def posterior(
@@ -55,12 +68,16 @@ def posterior(
         prior_time: When the spectrum was `prior`. If that is after time 0, it is run backward.
 
     Returns:
-        Probabilities, states last: an array, or a Series or DataFrame if pandas came in.
+        Probabilities, states last: a NumPy array, or a JAX or pandas one if one came in.
 
     Raises:
         ImpossibleError: No state of the prior leads to what was seen, or `prior_time` is past the
             prior's age. Under `jit` the result is NaN instead.
     """
+    if type(prior_time) in (float, int) and prior_time == 0:
+        result = _at_once(Q, prior, t, observed, among, likelihood)
+        if result is not None:
+            return result
     G = as_process(Q)
     law, states = as_prior(prior, G)
     look, states = as_observation(observed, among, likelihood, states, G.n)
@@ -81,6 +98,7 @@ def posterior(
         other = _conditioned(G, dusty, look, origin, 0.0, after, states)[1]
         result = firm(result, evidence[..., None], other[..., None])
     rows = observed.index if is_pandas(observed) else _rows(after, law, look)
+    result = like_given(result, G, Q, prior, t, observed, among, likelihood, prior_time)
     return like_input(result, states, prior, likelihood, observed, Q, index=rows)
 
 
@@ -95,7 +113,7 @@ def bridge(Q: Any, start: Any, end: Any, t: Any, times: Any) -> Any:
         times: Times from 0 to `t`. They broadcast against the rest, so many give a row for each.
 
     Returns:
-        Probabilities, states last: an array, or a Series or DataFrame if pandas came in.
+        Probabilities, states last: a NumPy array, or a JAX or pandas one if one came in.
 
     Raises:
         ImpossibleError: `start` does not lead to `end`. Under `jit` the result is NaN instead.
@@ -115,7 +133,26 @@ def bridge(Q: Any, start: Any, end: Any, t: Any, times: Any) -> Any:
         lambda i: f"One of the times is {-concrete(left)[i]:g} past t; they must lie from 0 to t.",
     )
     result = _conditioned(G, law, look, 0.0, at, after, G.states)[0]
+    result = like_given(result, G, Q, start, end, t, times)
     return like_input(result, G.states, Q, times, index=_rows(at, law, look))
+
+
+def _at_once(Q: Any, prior: Any, t: Any, observed: Any, among: Any, likelihood: Any) -> Any:
+    """The posterior of one plain question to a small process, if what was seen is not too rare."""
+    if (matrix := tabled(Q, t)) is None or (prior := ordinary(prior, n := len(matrix))) is None:
+        return None
+    states, seen = getattr(Q, "states", None), (observed, among, likelihood)
+    if among is likelihood is None and type(observed) in (int, str):
+        chances = matrix[:, positions([observed], states, n, "observed")[0]]
+    elif any(is_pandas(part) or isinstance(part, jax.Array) for part in seen):
+        return None
+    elif is_plain(look := as_observation(*seen, states, n)[0], 1):
+        chances = matrix.dot(look / (look.max() or 1.0))
+    else:
+        return None
+    joint = prior / (sum(prior.tolist()) or 1.0) * chances
+    evidence = sum(joint.tolist())
+    return joint / evidence if evidence > _FAINT else None
 
 
 def _rows(times: Array, law: Array, look: Array) -> Any:

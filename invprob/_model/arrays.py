@@ -17,16 +17,37 @@ _Tree = TypeVar("_Tree")
 
 EPS = float(np.finfo(np.float64).eps)
 TINY = float(np.finfo(np.float64).tiny)
+_FLOAT64 = np.dtype(np.float64)
 
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is under a JAX transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    for leaf in jax.tree.leaves(trees):  # noqa: SIM110 (any() takes twice as long)
+        if isinstance(leaf, jax.core.Tracer):
+            return True
+    return False
+
+
+def is_plain(value: Any, ndim: int) -> bool:
+    """Whether `value` is a NumPy array of float64 with so many axes."""
+    return type(value) is np.ndarray and value.dtype is _FLOAT64 and value.ndim == ndim
 
 
 def namespace(*arrays: Any) -> ModuleType:
     """`jax.numpy` if any argument is a JAX array or tracer, else `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def like_given(result: Array, *given: Any) -> Array:
+    """A JAX array if one was `given`, else a NumPy array, whichever of the two did the work."""
+    if isinstance(result, np.ndarray):
+        return jnp.asarray(result) if namespace(*given) is jnp else result
+    if is_traced(result) or namespace(*jax.tree.leaves(given)) is jnp:
+        return result
+    return np.array(result)
 
 
 def is_pandas(value: Any) -> bool:
@@ -94,10 +115,11 @@ def checked(
     Where `ok` is known, the first failing index goes to `explain` and the message is raised.
     Where it is traced, `value` and its derivatives are NaN wherever `ok` (broadcast) is false.
     """
-    if isinstance(ok, jax.core.Tracer):
+    if type(ok) is not np.ndarray and isinstance(ok, jax.core.Tracer):
         # The product spoils derivatives; the sum is for masks, whose products XLA makes selections.
         return value * jnp.where(ok, 1.0, jnp.nan) + jnp.where(ok, 0.0, jnp.nan)
-    if not ok.all():
+    # On a few entries, counting takes a third of the time of all().
+    if not (np.count_nonzero(ok) == ok.size if type(ok) is np.ndarray else ok.all()):
         first = np.unravel_index(np.argmin(np.asarray(ok)), np.shape(ok))
         raise error(explain(tuple(int(i) for i in first)))
     return value

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
 from invprob._model.arrays import (
@@ -13,6 +12,7 @@ from invprob._model.arrays import (
     Array,
     checked,
     concrete,
+    constant,
     is_pandas,
     is_scipy_sparse,
     is_traced,
@@ -30,6 +30,7 @@ from invprob._model.trees import Tree
 ROW_TOLERANCE = 2e-12
 # A table of rates among this many states or fewer is stored dense.
 DENSE_TABLE_STATES = 200
+_SINGLE_EPS = float(np.finfo(np.float32).eps)
 
 
 class GridError(eqx.Module):
@@ -196,12 +197,12 @@ def assemble(
     rates: Storage, loss: Array, states: States = None, grid_error: GridError | None = None
 ) -> Generator:
     """A generator from parts that are known to be valid. `loss` has shape (*batch, n)."""
-    return Generator(_Parts(rates, loss, states, grid_error))
+    return Generator.of(rates=rates, loss=loss, states=states, grid_error=grid_error)
 
 
 def as_generator(Q: Any) -> Generator:
     """`Q` if it is a generator, else `Generator(Q)`."""
-    return Q if isinstance(Q, Generator) else Generator(Q)
+    return Q if isinstance(Q, Generator) else assemble(*_from_matrix(Q, None, False, False).fields)
 
 
 def _stacked(values: list[Any], name: str) -> Array:
@@ -239,7 +240,7 @@ def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
     single = getattr(Q, "dtype", None) == np.float32
     rates, diagonal, states = split_matrix(Q, states, "Q")
     rates = checked_entries(rates, states, "rate")
-    rounding = (4 + rates.n**0.5) * (float(np.finfo(np.float32).eps) if single else EPS)
+    rounding = (4 + rates.n**0.5) * (_SINGLE_EPS if single else EPS)
     tolerance = max(ROW_TOLERANCE, rounding)
     with np.errstate(over="ignore", invalid="ignore"):
         exits = rates.row_sums()
@@ -250,7 +251,7 @@ def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
         # gradient with respect to a bare matrix is that of expm(Q t) with every entry free.
         real = (deficit > rounding * exits) & lossy
     xp = namespace(deficit)
-    dust = deficit - jax.lax.stop_gradient(deficit) if is_traced(deficit) else 0.0
+    dust = 0.0 if xp is np else deficit - constant(deficit)
     loss = checked(
         xp.where(real, deficit, dust),
         ok,

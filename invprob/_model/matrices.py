@@ -35,8 +35,12 @@ def split_matrix(matrix: Any, states: Any, name: str) -> tuple[Storage, Array, S
             raise InputError(f"{name} is complex; give real numbers.")
         return *from_scipy(matrix), as_states(states, n)
     xp = namespace(matrix)
-    off_diagonal = xp.where(xp.eye(n, dtype=bool), 0.0, matrix)
-    return Dense(off_diagonal), matrix.diagonal(0, -2, -1), as_states(states, n)
+    if xp is np:
+        off_diagonal = matrix.copy()
+        off_diagonal.reshape(*shape[:-2], n * n)[..., :: n + 1] = 0.0
+    else:
+        off_diagonal = xp.where(xp.eye(n, dtype=bool), 0.0, matrix)
+    return Dense.of(values=off_diagonal), matrix.diagonal(0, -2, -1), as_states(states, n)
 
 
 def _ordered(frame: Any, states: States, name: str) -> tuple[Any, States]:

@@ -5,13 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from invprob._model.arrays import Array, checked, concrete, is_pandas, namespace, real_array
+from invprob._model.arrays import (
+    Array,
+    checked,
+    concrete,
+    is_pandas,
+    is_plain,
+    namespace,
+    real_array,
+)
 from invprob._model.errors import InputError
 from invprob._model.labels import States, as_states, label, listing, positions
 from invprob._model.matrices import in_batch
 
 # A negative entry within this share of the mass is another solver's rounding, and counts as zero.
 DUST = 1e-10
+# Up to this length Python looks through a vector sooner than NumPy does.
+_SHORT = 100
 
 
 def aligned(
@@ -62,7 +72,18 @@ def as_spectrum(
 ) -> tuple[Array, States]:
     """`p`, aligned, finite and nonnegative (dust becomes zero), and the labels of its last axis."""
     p, states = aligned(p, states, n, name, missing=missing)
-    return checked_spectrum(p, states, name), states
+    return checked_spectrum(p, states, name) if ordinary(p, n) is None else p.copy(), states
+
+
+def ordinary(p: Any, n: int) -> np.ndarray | None:
+    """`p` as an array, if it is one short spectrum that needs no aligning, clipping or refusing."""
+    if type(p) is list and len(p) == n <= _SHORT and set(map(type, p)) <= {float, int}:
+        p = np.array(p)
+        p = p.astype(float) if p.dtype.kind == "i" else p
+    if not (is_plain(p, 1) and len(p) == n <= _SHORT):
+        return None
+    amounts = p.tolist()
+    return p if min(amounts) >= 0 and sum(amounts) < 1e300 else None
 
 
 def checked_spectrum(p: Array, states: States, name: str = "p") -> Array:
@@ -87,6 +108,8 @@ def checked_spectrum(p: Array, states: States, name: str = "p") -> Array:
 
 def as_time(t: Any, name: str = "t", *, reverse: str = "backward") -> Array:
     """`t`, provided that it is finite and not negative. `reverse` goes the other way in time."""
+    if isinstance(t, float) and 0 <= t < np.inf:
+        return np.array(t)
     times = real_array(t, name)
 
     def explain(at: tuple[int, ...]) -> str:
