@@ -84,7 +84,8 @@ class Action(Rule):
         def by_series(horizon: Array = np.inf) -> tuple[Array, Array]:
             clipped = jnp.minimum(valid, horizon)
             fits = series_cost(layout, fastest * clipped.max(), *sizes) < np.inf
-            run = Uniformised(layout, values, loss, jnp.where(fits, clipped, 0.0), self.pulls)
+            lazy = series.skips_powers(t.shape[1], self.entrywise)
+            run = Uniformised(layout, values, loss, jnp.where(fits, clipped, 0.0), self.pulls, lazy)
             result, steps = series.total(run, jnp.where(fits, x, jnp.nan), self.entrywise)
             return result, jnp.where(fits & (valid.max() <= horizon), steps, np.inf)
 

@@ -1,9 +1,15 @@
 """Uniformisation: x expm(Q t) is the sum over k of Poisson(k; λt) x P^k, with P = I + Q / λ.
 
 P has no negative entry, so nothing cancels, and one run through the powers serves every time.
+
+In a long run, many times need only every m-th power. Summing those with m times the weight adds
+x expm(λt (ωP - I)) for each other m-th root of unity ω. If no entry on P's diagonal is below a,
+that is at most exp(-λt a (1 - Re ω)) of the mass.
+
 Here `x` is (vectors, n), `t` is (vectors or 1, times), and results are (vectors, times, n).
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -28,6 +34,13 @@ _FIRST_LOOK = 512
 FEW_TIMES = 4
 # The most times in a chunk and powers in a block: for vectors in the cache, and for longer ones.
 _CHUNKS, _LONG_CHUNKS, _LONG_VECTORS = (128, 128), (32, 64), 2**16
+# The choices of m. A block's length is a multiple of the largest, so that each m divides its start.
+_STRIDES = np.array([2, 4, 8, 16])
+
+
+def skips_powers(times: int, entrywise: bool) -> bool:
+    """Whether the sums for so many `times` may leave out powers, for which the run must be lazy."""
+    return times > FEW_TIMES and not entrywise
 
 
 def step_count(mean: Array, entrywise: bool) -> Array:
@@ -80,7 +93,8 @@ class _Summation:
         widest, longest = _CHUNKS if x.size < _LONG_VECTORS else _LONG_CHUNKS
         chunks = -(-times // widest)
         self.few, self.width = times <= FEW_TIMES, -(-times // chunks)
-        self.length = min(max(16, times + times % 2), longest)
+        self.length = min(16 * -(-times // 16), longest)
+        self.skips = adaptive and skips_powers(times, entrywise)
         # The last chunk overlaps the one before it, so that the sums need no padding.
         firsts = np.minimum(self.width * np.arange(chunks), times - self.width)
         self.means = run.mean[:, firsts[:, None] + np.arange(self.width)].swapaxes(0, 1)
@@ -89,16 +103,27 @@ class _Summation:
 
     def block(self, state: _State) -> _State:
         state = self._add_directly(state) if self.few else self._add_by_chunks(state)
-        state = state._replace(k=(k := state.k + self.length))
         if not self.adaptive:
             return state
+        k = state.k
         due = (k >= state.look) & (k < state.stops.max())
         seen = state._replace(sums=None, powers=None)
         settled = jax.lax.cond(due, self._is_settled, lambda _: False, seen)
         return state._replace(settled=settled, look=jnp.where(due, k + k // 8, state.look))
 
-    def _weights(self, k: Array, mean: Array) -> Array:
-        return jump_counts.probability(k + 1 + jnp.arange(self.length), mean[..., None])
+    def _weights(self, k: Array, mean: Array, stride: Array = 1) -> Array:
+        """The weights of a block of powers after the k-th, which lie `stride` apart."""
+        orders = k + stride * (1 + jnp.arange(self.length))
+        weights = jump_counts.probability(orders, mean[..., None])
+        if not self.skips:
+            return weights
+        own = self._strides(mean)[..., None]
+        return jnp.where(orders % own == 0, own * weights, 0.0)
+
+    def _strides(self, mean: Array) -> Array:
+        """The largest m for each time."""
+        rarity = mean[..., None] * self.run.laziness * (1 - np.cos(2 * np.pi / _STRIDES))
+        return jnp.where(rarity > _RARITY + 1, _STRIDES, 1).max(-1)
 
     def _add_directly(self, state: _State) -> _State:
         run, w = self.run, self._weights(state.k, self.means[0])
@@ -117,31 +142,54 @@ class _Summation:
         count = jnp.ceil(jnp.minimum(state.stops[0] - state.k, self.length) / at_once)
         x, sums = jax.lax.fori_loop(0, count.astype(int), several, (state.x, state.sums))
         stops = self._tightened(sums, self.means[0], state.stops)
-        return state._replace(x=x, sums=sums, used=state.used + w.sum(-1), stops=stops)
+        used = state.used + w.sum(-1)
+        return state._replace(k=state.k + self.length, x=x, sums=sums, used=used, stops=stops)
 
     def _add_by_chunks(self, state: _State) -> _State:
         run, k = self.run, state.k
+        step = partial(run.step, self.chain, pulls=run.pulls)
 
         def one(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            x = run.step(self.chain, carry[0], run.pulls)
+            x = step(carry[0])
             return x, jax.lax.dynamic_update_index_in_dim(carry[1], run.unwrap(x), j, 1)
 
-        x, powers = jax.lax.fori_loop(0, self.length, one, (state.x, state.powers), unroll=2)
-        due = (self.starts <= k + self.length) & (k < state.stops)
+        def two(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            return one(2 * j + 1, one(2 * j, carry))
+
+        def apart(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            x = jax.lax.fori_loop(0, stride // 2, lambda _, x: step(step(x)), carry[0])
+            return x, jax.lax.dynamic_update_index_in_dim(carry[1], run.unwrap(x), j, 1)
+
+        stride: Array = 1
+        if self.skips:
+            unfinished = k < jump_counts.most(run.mean, _RARITY)
+            stride = jnp.where(unfinished, self._strides(run.mean), _STRIDES[-1]).min()
+        rows = self.length
+        if not self.entrywise:
+            rows = jnp.minimum(jnp.ceil((state.stops.max() - k) / stride), rows).astype(int)
+        # Of these two loops one is empty; a branch would copy the powers.
+        x, powers = jax.lax.fori_loop(
+            0, (stride == 1) * (rows + 1) // 2, two, (state.x, state.powers)
+        )
+        if self.skips:
+            x, powers = jax.lax.fori_loop(0, (stride > 1) * rows, apart, (x, powers))
+        end = k + stride * self.length
+        due = (self.starts <= end) & (k < state.stops)
         order = jnp.argsort(~due) if len(due) > 1 else jnp.zeros(1, int)
 
         def chunk(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (sums, used, stops), c = carry, order[i]
             first = jnp.minimum(c * self.width, used.shape[1] - self.width)
             own = first + jnp.arange(self.width) >= c * self.width
-            w = jnp.where(own[:, None], self._weights(k, self.means[c]), 0.0)
+            made = own[:, None] & (jnp.arange(self.length) < rows)[None]
+            w = jnp.where(made[None], self._weights(k, self.means[c], stride), 0.0)
             sums, part = _add(sums, w @ powers, first)
             stop = self._tightened(part, self.means[c], stops[c])
             return sums, _add(used, w.sum(-1), first)[0], stops.at[c].set(stop)
 
         carry = state.sums, state.used, state.stops
         sums, used, stops = jax.lax.fori_loop(0, due.sum(), chunk, carry)
-        return state._replace(x=x, sums=sums, used=used, stops=stops, powers=powers)
+        return state._replace(k=end, x=x, sums=sums, used=used, stops=stops, powers=powers)
 
     def _tightened(self, sums: Array, mean: Array, stop: Array) -> Array:
         """Where to stop so that what is left out is small beside the smallest entry."""

@@ -10,6 +10,8 @@ from invprob._model.layouts import Layout, padded
 
 # A run of more steps gets some chance of staying in every state, so that the powers converge.
 _LONG_RUN = 2048
+# A lazy run of more steps than this takes up to a tenth more, for about so many extra stays.
+_LAZY_RUN = 500
 
 
 class Chain(NamedTuple):
@@ -20,12 +22,18 @@ class Chain(NamedTuple):
 
 
 class Uniformised:
-    """One generator, in one direction, for times `t`. Its steps take vectors with a halo."""
+    """One generator, in one direction, for times `t`. Its steps take vectors with a halo.
 
-    def __init__(self, layout: Layout, values: Array, loss: Array, t: Array, pulls: bool) -> None:
+    In every state the chain stays with a chance of at least `laziness`; `lazy` asks for more.
+    """
+
+    def __init__(
+        self, layout: Layout, values: Array, loss: Array, t: Array, pulls: bool, lazy: bool = False
+    ) -> None:
         self.layout, self.values, self.loss, self.pulls = layout, values, loss, pulls
         fastest = (layout.row_sums(values) + loss).max()
-        self.rate = _uniform_rate(*jax.lax.stop_gradient((fastest, t.max())))
+        self.rate = _uniform_rate(*jax.lax.stop_gradient((fastest, t.max())), lazy)
+        self.laziness = 1 - jax.lax.stop_gradient(fastest) / self.rate
         self.mean = self.rate * t
 
     def chain(self, values: Array, loss: Array, pulls: bool) -> Chain:
@@ -52,8 +60,12 @@ class Uniformised:
         return abs(x).max(-1) if self.pulls else abs(x).sum(-1)
 
 
-def _uniform_rate(fastest: Array, longest: Array) -> Array:
+def _uniform_rate(fastest: Array, longest: Array, lazy: bool) -> Array:
     """λ, from the largest exit rate and time. Any rate above the first gives the same process."""
-    rate = fastest * jnp.where(fastest * longest > _LONG_RUN, 1.01, 1 + 1e-15)
+    jumps = fastest * longest
+    least, extra = (
+        (_LAZY_RUN, jnp.clip(_LAZY_RUN / jumps, 0.01, 0.1)) if lazy else (_LONG_RUN, 0.01)
+    )
+    rate = fastest * (1 + jnp.where(jumps > least, extra, 1e-15))
     unit = 1 / jnp.clip(jnp.where(longest > 0, longest, 1.0), 1e-270, 1e270)
     return jnp.where(fastest == 0, unit, jnp.maximum(rate, 1e-30 * unit * (longest > 0)))
