@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # A part of this many states or fewer is not cut again.
-_LEAF = 24
+_LEAF = 32
 
 
 class Level(NamedTuple):
@@ -28,18 +28,22 @@ def dissect(graph: Any, budget: float) -> list[Level] | None:
     from scipy.sparse.csgraph import connected_components
 
     n, degree = graph.shape[0], np.diff(graph.indptr)
-    rows, columns = np.repeat(np.arange(n), degree), graph.indices
+    rows, columns = np.repeat(np.arange(n), degree), graph.indices.astype(np.intp)
+    # Edges from states that remain to those already cut, as the two ends.
+    crossing = np.zeros((2, 0), dtype=np.intp)
     # Hubs would put every state within two steps of every other, so they are the first cut.
     active = degree <= max(64, 10 * degree.mean())
     hubs, front = np.flatnonzero(~active), np.zeros(n, dtype=np.int64)
     levels = [Level(hubs, hubs[:0], front[:1].copy())] if hubs.size else []
     stored = float(hubs.size) ** 2
     while active.any():
-        kept = active[rows]
-        rows, columns = rows[kept], columns[kept]
-        inner, states = active[columns], np.flatnonzero(active)
-        starts = np.concatenate([[0], np.cumsum(np.bincount(rows[inner], minlength=n))])
-        links = starts, columns[inner]
+        states, inner = np.flatnonzero(active), active[rows] & active[columns]
+        cut_off = np.flatnonzero(~inner)
+        leaving = cut_off[active[rows[cut_off]]]
+        crossing = np.hstack([crossing[:, active[crossing[0]]], (rows[leaving], columns[leaving])])
+        degree = degree - np.bincount(rows[cut_off], minlength=n)
+        rows, columns = rows[inner], columns[inner]
+        links = np.concatenate([[0], np.cumsum(degree)], dtype=np.int32), columns.astype(np.int32)
         parts = connected_components(_rooted(links, states[:0]), connection="strong")[1][states]
         parts = (np.cumsum(np.bincount(parts) > 0) - 1)[parts]
         seeds = np.empty(parts.max() + 1, dtype=np.intp)
@@ -47,7 +51,9 @@ def dissect(graph: Any, budget: float) -> list[Level] | None:
         parent = front[seeds]
         front[states] = parts
         cut = _cuts(links, front, seeds)
-        border = np.unique(front[rows[~inner]] * n + columns[~inner])
+        # Sorting is several times quicker than the hashing in np.unique.
+        border = np.sort(front[crossing[0]] * n + crossing[1])
+        border = border[np.diff(border, prepend=-1) > 0]
         levels.append(Level(np.sort(front[cut] * n + cut), border, parent))
         own_size, border_size = (np.bincount(k // n, minlength=len(seeds)) for k in levels[-1][:2])
         stored += float(own_size @ (own_size + 2.0 * border_size))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from invprob._model.arrays import Array, namespace
+from invprob._model.arrays import Array, matmul, namespace
 
 # States taken out together, so that nearly all the work is in matrix products.
 _BLOCK = 256
@@ -104,7 +104,8 @@ def _inverse_by_pivots(rates: Array, leak: Array) -> Array:
             table = step(k, table)
     else:
         table = jax.lax.fori_loop(0, n, step, table)
-    return table[:, :n].swapaxes(0, 1).T.copy()
+    result = table[:, :n].swapaxes(0, 1).T
+    return result if xp is np and rates.flags.f_contiguous else result.copy()
 
 
 class DenseFactors:
@@ -124,7 +125,7 @@ class DenseFactors:
         for stage in self.stages:
             parts.append(b[..., :_BLOCK, :])
             b = b[..., _BLOCK:, :] + stage.passed_on(parts[-1], left)
-        x = (_flip(self.last) if left else self.last) @ b
+        x = matmul(_flip(self.last) if left else self.last, b)
         for stage, own in zip(self.stages[::-1], parts[::-1], strict=True):
             x = namespace(x).concatenate([stage.recovered(own, x, left), x], axis=-2)
         return x

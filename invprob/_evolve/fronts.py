@@ -103,8 +103,7 @@ class _Fronts:
 
     def __init__(self, level: Level, n: int) -> None:
         self.n, count = n, len(level.parent)
-        self.keys = np.concatenate([level.own, level.border])
-        front, self.states = np.divmod(self.keys, n)
+        front, states = np.divmod(np.concatenate([level.own, level.border]), n)
         sizes = [np.bincount(keys // n, minlength=count) for keys in (level.own, level.border)]
         grades = np.ceil(2 * np.log2(np.maximum(sizes, 4)))
         group = np.unique(grades[0] * 100 + grades[1], return_inverse=True)[1]
@@ -115,22 +114,27 @@ class _Fronts:
         self.start, self.first = np.empty((2, count), dtype=np.intp)
         self.start[order] = np.cumsum(self.width[order] ** 2) - self.width[order] ** 2
         self.first[order] = np.cumsum(self.width[order]) - self.width[order]
-        self.place = np.concatenate([_ranks(s) for s in sizes])
-        self.place[len(level.own) :] += self.own[front[len(level.own) :]]
+        place, owned = np.concatenate([_ranks(s) for s in sizes]), len(level.own)
+        place[owned:] += self.own[front[owned:]]
         self.members = np.full(self.width.sum(), n)
-        self.members[self.first[front] + self.place] = self.states
-        order = np.argsort(self.keys, kind="stable")
-        self.keys, self.place = self.keys[order], self.place[order]
+        self.members[self.first[front] + place] = states
+        # A state is in one front as its own, or in any number as a border, which takes a search.
+        self.own_place = np.full(n + 1, -1)
+        self.own_place[states[:owned]], self.own_place[n] = place[:owned], 0
+        self.border, self.border_place = level.border, place[owned:]
         self.buffer = np.zeros(self.width @ self.width)
 
+    def places(self, front: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """Where states stand in their fronts. Padding carries zeros, so it may land anywhere."""
+        places = self.own_place[states]
+        outer = places < 0
+        keys = (front * self.n + states)[outer]
+        places[outer] = self.border_place[np.searchsorted(self.border, keys)]
+        return places
+
     def add(self, front: np.ndarray, rows: np.ndarray, columns: np.ndarray, rates: Any) -> None:
-        """Add rates between states to fronts. Padding carries zeros, so it may land anywhere."""
-        i, j = (
-            self.place[np.searchsorted(self.keys, front * self.n + states, side="right") - 1]
-            * (states < self.n)
-            for states in (rows, columns)
-        )
-        cells = (self.start[front] + i * self.width[front]) + j
+        """Add rates between places to fronts."""
+        cells = (self.start[front] + rows * self.width[front]) + columns
         np.add.at(self.buffer, cells.ravel(), rates.ravel())
 
     def tables(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, int]]:
@@ -158,10 +162,13 @@ def _eliminate(rates: Any, leak: np.ndarray, levels: list[Level]) -> Iterator[_S
     handed_up: list[tuple[np.ndarray, ...]] = []
     for d, level in reversed(list(enumerate(levels))):
         fronts, edges = _Fronts(level, n), np.flatnonzero(edge_depth == d)
-        fronts.add(front[first[edges]], rates.row[edges], rates.col[edges], rates.data[edges])
+        home = front[first[edges]]
+        ends = (fronts.places(home, end[edges]) for end in (rates.row, rates.col))
+        fronts.add(home, *ends, rates.data[edges])
         while handed_up:
             parent, border, rest = handed_up.pop()
-            fronts.add(parent[:, None, None], border[:, :, None], border[:, None, :], rest)
+            places = fronts.places(parent[:, None], border)
+            fronts.add(parent[:, None, None], places[:, :, None], places[:, None, :], rest)
         for members, states, table, size in fronts.tables():
             stage, rest, added = take_out(table, leak[states], size)
             np.add.at(leak, states[:, size:].ravel(), added.ravel())

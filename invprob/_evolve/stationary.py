@@ -8,11 +8,12 @@ import numpy as np
 from invprob._evolve.balance import balanced_laws
 from invprob._evolve.structure import Classes, classes, known
 from invprob._evolve.systems import UNSOLVED, Aim, System, host_or_compiled
-from invprob._model.arrays import Array, concrete, constant, is_traced, namespace
+from invprob._model.arrays import Array, batch_last, concrete, constant, is_traced, namespace
 from invprob._model.errors import AccuracyError, ImpossibleError, InputError, LimitError
 from invprob._model.generator import Generator, as_generator, assemble
 from invprob._model.labels import like_input
 from invprob._model.matrices import in_batch
+from invprob._model.storage import Dense
 
 # The entries that a table with one law for each class may have.
 MOST_ENTRIES = 2e8
@@ -127,7 +128,9 @@ def _with_closed_class(G: Generator, at: tuple[int, ...]) -> Classes:
 
 @host_or_compiled
 def _from_quick_root(G: Generator) -> Array:
-    return _law(G, _inflow_ratio(G))
+    if G.batch:
+        G = assemble(Dense(batch_last(G.rates.values, 2)), batch_last(G.loss, 1))
+    return np.ascontiguousarray(_law(G, _inflow_ratio(G)))
 
 
 @host_or_compiled
@@ -136,7 +139,7 @@ def _from_best_root(G: Generator) -> Array:
 
 
 def _law(G: Generator, score: Array) -> Array:
-    root = np.arange(G.n) == score.argmax(-1)[..., None]
+    root = batch_last(np.arange(G.n) == score.argmax(-1)[..., None], 1)
     times = _excursions(G, root, ~root)
     return times / times.sum(-1, keepdims=True)
 

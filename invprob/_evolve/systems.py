@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.elimination import DenseFactors
+from invprob._evolve.lines import LineFactors
 from invprob._model.arrays import Array, is_traced, namespace
+from invprob._model.layouts import Diagonals
 from invprob._model.storage import Dense, Storage
 
 # Sparse rates among this many states or fewer are eliminated as one dense block.
@@ -34,7 +36,7 @@ def host_or_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        on_device = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        on_device = [leaf for leaf in jax.tree.leaves(arguments) if namespace(leaf) is jnp]
         if on_device and is_traced(on_device):
             return compiled(*arguments)
         if on_device:
@@ -64,6 +66,11 @@ class System:
             inner = rates.to_dense() * share[..., :, None]
             inner *= free[..., None, :]
             self.factors = DenseFactors(inner, leak)
+        elif _is_line(rates) and type(leak) is np.ndarray and leak.ndim == 1:
+            down, up = np.split(rates.values, 2)
+            self.factors = LineFactors(
+                up * share[:-1] * free[1:], down * share[1:] * free[:-1], leak
+            )
         else:
             sources, targets, values = rates.edges()
             values = values * share[..., sources] * free[..., targets]
@@ -77,6 +84,11 @@ class System:
     def left(self, b: Array) -> Array:
         """x with x' M = b'."""
         return self.factors.solve(b * self.free[..., None], True)
+
+
+def _is_line(rates: Storage) -> bool:
+    layout = rates.layout()
+    return isinstance(layout, Diagonals) and layout.offsets == (-1, 1)
 
 
 class _KnownSparse:

@@ -22,8 +22,8 @@ _FLOAT64 = np.dtype(np.float64)
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is under a JAX transformation."""
-    for leaf in jax.tree.leaves(trees):  # noqa: SIM110 (any() takes twice as long)
-        if isinstance(leaf, jax.core.Tracer):
+    for leaf in jax.tree.leaves(trees):
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.core.Tracer):
             return True
     return False
 
@@ -48,6 +48,23 @@ def like_given(result: Array, *given: Any) -> Array:
     if is_traced(result) or namespace(*jax.tree.leaves(given)) is jnp:
         return result
     return np.array(result)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. For a batch that lies last in memory, NumPy's own would take one item at a time."""
+    if type(a) is type(b) is np.ndarray and (_is_batch_last(a) or _is_batch_last(b)):
+        return np.einsum("...ij,...jk->...ik", a, b, order="F")
+    return a @ b
+
+
+def batch_last(array: Array, own: int) -> Array:
+    """`array`, laid out so that NumPy's loops run along a long batch of short `own` last axes."""
+    many = type(array) is np.ndarray and array.ndim == own + 1 and len(array) > 200
+    return np.asfortranarray(array) if many and array.shape[-1] <= 8 else array
+
+
+def _is_batch_last(array: np.ndarray) -> bool:
+    return array.ndim == 3 and len(array) > 200 and array.strides[0] == array.itemsize
 
 
 def is_pandas(value: Any) -> bool:

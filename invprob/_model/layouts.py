@@ -123,6 +123,14 @@ class Diagonals(Layout):
                 total += padded(part, max(0, -offset), max(0, offset))
         return total
 
+    def host_product(self, values: np.ndarray, x: np.ndarray, pulls: bool) -> np.ndarray:
+        """One product in NumPy, which needs no halo."""
+        total = np.zeros((*np.broadcast_shapes(values.shape[:-1], x.shape[:-1]), self.n))
+        for offset, part in self._split(values):
+            shift = offset if pulls else -offset
+            total[..., self._span(shift)] += part * x[..., self._span(-shift)]
+        return total
+
     def arrange(self, values: Array, pulls: bool) -> Any:
         return [
             padded(part, abs(offset), abs(offset)) if self._long(offset) else part

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._model.arrays import Array, concrete, is_traced, namespace
+from invprob._model.arrays import Array, concrete, is_traced, matmul, namespace
 from invprob._model.layouts import Diagonals, Edges, Full, Layout, Table, padded, scatter
 from invprob._model.trees import Tree
 
@@ -96,10 +96,10 @@ class Dense(Storage):
         return self.values.sum(-1)
 
     def left(self, p: Array) -> Array:
-        return (p[..., None, :] @ self.values)[..., 0, :]
+        return matmul(p[..., None, :], self.values)[..., 0, :]
 
     def right(self, v: Array) -> Array:
-        return (self.values @ v[..., None])[..., 0]
+        return matmul(self.values, v[..., None])[..., 0]
 
     def to_dense(self) -> Array:
         return self.values
@@ -161,6 +161,8 @@ class Sparse(Storage):
         return self._product(v, True)
 
     def _product(self, x: Array, pulls: bool) -> Array:
+        if namespace(self.values, x) is np and isinstance(self.pattern.layout, Diagonals):
+            return self.pattern.layout.host_product(self.values, x, pulls)
         if namespace(self.values, x) is np:
             origins, ends = self.pattern.layout.ends()[:: -1 if pulls else 1]
             return scatter(x[..., origins] * self.values, ends, self.n)

@@ -14,5 +14,9 @@ class Tree(eqx.Module):
     def of(cls, **fields: Any) -> Self:
         """A module of the given fields, without the checks that cost 5 µs in the constructor."""
         module = object.__new__(cls)
-        module.__dict__.update(fields)
+        module._hold(**fields)
         return module
+
+    def _hold(self, **fields: Any) -> None:
+        """Set the fields of a new module."""
+        self.__dict__.update(fields)

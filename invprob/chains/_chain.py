@@ -48,7 +48,7 @@ class Chain(Steps):
     """
 
     def __init__(self, P: Any, *, states: Any = None) -> None:
-        self.moves, self.stay, self.states, self.framed = read_chain(P, states)
+        self._hold(**read_chain(P, states)._asdict())
 
     @staticmethod
     def from_weights(weights: Any, *, states: Any = None) -> "Chain":
