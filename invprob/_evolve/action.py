@@ -27,6 +27,8 @@ SMALL_STATES = 64
 _MATRIX_ENTRIES = 1e8
 # NumPy takes one generator of up to this size, or a batch of up to so many numbers.
 _HOST_STATES, _HOST_ENTRIES = 256, 1000
+# Up to this many times are quicker one by one from a table of powers.
+_TABLED_TIMES = 16
 
 
 def propagator(
@@ -37,8 +39,11 @@ def propagator(
         rates, t = _matrix(G), _as_array(t)
         if not _stays_on_host(rates, G.loss, t):
             return _propagator(rates, G.loss, t, inverse)
-        matrix = tabled(G, t[()], inverse)
-        return dense.exponential(rates, G.loss, t, inverse) if matrix is None else matrix
+        if t.size <= _TABLED_TIMES:
+            matrices = [tabled(G, time, inverse) for time in t.flat]
+            if all(matrix is not None for matrix in matrices):
+                return np.reshape(matrices, (*t.shape, *rates.shape))
+        return dense.exponential(rates, G.loss, t, inverse)
     factors = [propagator(piece, span, inverse) for piece, span in G.spans(start, t)]
     total = factors[0]
     for factor in factors[1:]:

@@ -184,8 +184,8 @@ def product(a: Array, b: Array) -> Array:
     xp = namespace(a, b)
     if xp is jnp and len(a) <= TINY_STATES + 1:
         return sum(a[:, k, None] * b[k] for k in range(len(a)))
-    a, b = (xp.moveaxis(matrix, (0, 1), (-2, -1)) for matrix in (a, b))
-    return xp.moveaxis(a @ b, (-2, -1), (0, 1))
+    own_last, own_first = (*range(2, a.ndim), 0, 1), (-2, -1, *range(a.ndim - 2))
+    return (a.transpose(own_last) @ b.transpose(own_last)).transpose(own_first)
 
 
 def normalised(matrix: Array) -> Array:

@@ -118,11 +118,13 @@ def between(G: Generator | Schedule, times: Array, uses: float = 3) -> tuple[Ela
     steps = np.arange(len(spans))
     repeats = isinstance(G, Generator) and namespace(spans) is np and spans.size == len(spans)
     if repeats and (len(spans) > 64 or G.n > SMALL_STATES):
-        distinct = np.unique(spans)
+        # Even spacing is the usual case, and leaves few changes to sort.
+        flat = spans.ravel()
+        distinct = np.unique(np.append(flat[:1], flat[1:][flat[1:] != flat[:-1]]))
         # A few fixed sizes, so that other times of the same shape seldom compile again.
         size = next((size for size in (2, 16, 256) if len(distinct) <= size < len(spans)), None)
         if size is not None:
-            steps = np.searchsorted(distinct, spans.ravel())
+            steps = np.searchsorted(distinct, flat).astype(np.int32)
             spans = np.pad(distinct, (0, size - len(distinct))).reshape(size, *spans.shape[1:])
             starts = np.zeros_like(spans)
     n, pieces = G.n, pieces_of(G)

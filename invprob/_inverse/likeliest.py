@@ -30,6 +30,9 @@ def likeliest(
     The terms are +inf if the search would take more than `MOST_WORK`.
     """
     moves, steps = between(G, marks, uses=G.n / 4)
+    if type(looks) is np.ndarray and not log_looks:
+        with np.errstate(divide="ignore"):  # NumPy's logarithm is five times as quick as XLA's.
+            looks, log_looks = np.log(looks), True
     arguments = prior, looks, steps, moves
     *values, doubtful = _scaled(*arguments, log_looks)
     redo = functools.partial(_in_logs, log_looks=log_looks)

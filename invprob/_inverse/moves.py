@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from invprob._inverse.folds import largest
 from invprob._inverse.logs import log, log_sum, scatter_log_sum, scatter_max
 from invprob._model.arrays import Array
 from invprob._model.storage import Storage
+from invprob._model.trees import Tree
 
 # What underflow can take from a product of probabilities, with room for a sum of many.
 UNDERFLOW = 1e-300
@@ -18,7 +20,7 @@ UNDERFLOW = 1e-300
 FUSED_STATES = 32
 
 
-class Moves(eqx.Module):
+class Moves(Tree):
     """A family of nonnegative matrices P(step), known by what they do to vectors."""
 
     @property
@@ -105,7 +107,7 @@ class Matrices(Moves):
         return log_sum(self._logs(step) + logs[..., None, :])
 
     def best(self, logs: Array, step: Any) -> Array:
-        return (logs[..., None] + self._logs(step)).max(-2)
+        return largest(logs[..., None] + self._logs(step), -2)
 
     def log_column(self, state: Array, n: int, step: Any) -> Array:
         entries = jnp.broadcast_to(self._entries(step), (*state.shape, n, n))

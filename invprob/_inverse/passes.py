@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from invprob._inverse.folds import best_state, largest
 from invprob._inverse.logs import anywhere, log, log_normalised, peak, rescued
 from invprob._inverse.moves import UNDERFLOW, Moves
 from invprob._inverse.scaling import DOUBT, normalised, rescaled, tolerated
@@ -88,13 +89,13 @@ def best_path(
 
     def update(predicted: Array, look: Array) -> tuple[Array, Array]:
         score = predicted + look
-        top = score.max(-1)
+        top = largest(score)
         return score - jnp.where(top == -jnp.inf, 0.0, top)[..., None], top
 
     def trace(later: Array, row: Any) -> tuple[Array, Array]:
         score, step, cut = row
         link = moves.log_column(later, score.shape[-1], step)
-        state = (score + (link if cut is None else jnp.where(cut[..., None], 0.0, link))).argmax(-1)
+        state = best_state(score + (link if cut is None else jnp.where(cut[..., None], 0.0, link)))
         return state, state
 
     scores, increments = update(_sweep(start, looks, steps, first, moves.best, update)[0], looks)
