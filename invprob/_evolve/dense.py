@@ -29,6 +29,8 @@ _CUBICS = np.array(
 )
 # Beyond this many squarings it pays to look for equilibrium.
 _MANY_SQUARINGS = 12
+# One matrix on the host is normalised after so many squarings, in which rounding grows sixteenfold.
+RAW_SQUARINGS = 4
 _HUGE, _HALVINGS = 1e150, 520
 # A product with ones spreads small row sums sooner than NumPy can reduce and broadcast.
 _ONES = [np.ones((n, n)) for n in range(34)]
@@ -64,8 +66,8 @@ def with_lost_mass(rates: Array, loss: Array, t: Array, inverse: bool, settle: b
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         done, count, matrix = state
-        # In four squarings rounding grows only sixteenfold, so one large matrix can wait.
-        raw = xp is np and matrix.ndim == 2 and done < _MANY_SQUARINGS and (count - done) % 4 != 1
+        early = xp is np and matrix.ndim == 2 and done < _MANY_SQUARINGS
+        raw = early and (count - done) % RAW_SQUARINGS != 1
         squared = square(matrix, done < count, inverse or raw)
         if settle and (xp is jnp or (done >= _MANY_SQUARINGS and done % 4 == 0)):
             moving = (abs(squared - matrix) > 4 * EPS * abs(matrix)).any((0, 1))

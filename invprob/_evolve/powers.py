@@ -60,8 +60,9 @@ class Powers:
         if jumps < 0:
             weights[1::2] *= -1
         matrix = dense.normalised(weights.dot(self.table).reshape(size, size))
-        for _ in range(count):
-            matrix = dense.normalised(matrix.dot(matrix))
+        for left in reversed(range(count)):
+            matrix = matrix.dot(matrix)
+            matrix = matrix if left % dense.RAW_SQUARINGS else dense.normalised(matrix)
         return matrix[:-1, :-1]
 
 

@@ -5,7 +5,7 @@ subtraction. A row that loss would take below the range of float64 is kept as a 
 logarithm of its size, since an origin may be as large as it needs to be.
 """
 
-from math import floor, frexp, ldexp
+from math import exp, floor, frexp, ldexp
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ _EXTREME = 1e150
 _RUNG_BYTES = 1.5e9
 # The lowest rung holds about this many jumps of the fastest state.
 _JUMPS = 1 / 32
+# The most terms in the series for less than a step: 1 / 20! is below rounding.
+_TERMS = 20
 
 
 class Rows(NamedTuple):
@@ -63,7 +65,9 @@ class Ladder:
                 f"{1 / _EXTREME:g} and {_EXTREME:g}."
             )
         self.step = ldexp(_JUMPS, -frexp(self.fastest)[1])
-        self._jumps = rates + np.diag(self.fastest - exits)
+        # The first `_known` powers of (Q + λI) h. Memory that is not written is not taken.
+        self._powers, self._known = np.empty((_TERMS, *rates.shape)), 2
+        self._powers[:2] = np.eye(len(loss)), (rates + np.diag(self.fastest - exits)) * self.step
         self._rungs: dict[int, tuple[np.ndarray, Rows]] = {}
 
     def rows(self, tau: float, which: np.ndarray | None = None) -> Rows:
@@ -82,15 +86,19 @@ class Ladder:
                 self._direct(tau).take(which) if tau * self.fastest < 200 else self._far(tau, which)
             )
         rows = self._product(whole, which)
-        total = term = rows.shapes
-        size, k = pace, 1
+        return Rows(rows.shapes @ self._series(rest, pace), rows.logs) if rest else rows
+
+    def _series(self, rest: float, pace: float) -> np.ndarray:
+        """expm(Q rest) for less than a step, with the terms that matter at this `pace`."""
+        weights, size = [exp(-self.fastest * rest)], pace
         while size > EPS / 8:
-            term = term @ self._jumps
-            term *= rest / k
-            total = total + term
-            k += 1
-            size *= pace / k
-        return Rows(total * np.exp(-self.fastest * rest), rows.logs) if rest else rows
+            weights.append(weights[-1] * (rest / self.step) / len(weights))
+            size *= pace / len(weights)
+        powers = self._powers
+        for k in range(self._known, len(weights)):
+            powers[k - 1].dot(powers[1], powers[k])
+        self._known = max(self._known, len(weights))
+        return np.dot(weights, powers.reshape(_TERMS, -1)[: len(weights)]).reshape(powers.shape[1:])
 
     def settled(self, tau: float) -> bool:
         """Whether the rows keep their shapes from `tau` on."""

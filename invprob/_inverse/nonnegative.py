@@ -5,6 +5,8 @@ the misfit join the set until none is left, which both proves the optimum and ma
 cheap.
 """
 
+from math import sqrt
+
 import numpy as np
 
 from invprob._model.arrays import EPS
@@ -26,7 +28,7 @@ def least_squares(
     if A.size == 0:
         return np.zeros(A.shape[1])
     scale, size = np.abs(A).max(0), np.abs(b).max()
-    if not np.isfinite(scale.max() + size):
+    if not np.maximum.reduce(scale) + size < np.inf:
         raise InputError("The fit's data or model hold NaN or infinity; give finite numbers.")
     if size == 0:
         return np.zeros(A.shape[1])
@@ -45,17 +47,17 @@ def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray, enough: float) -> 
     best, least = np.zeros(A.shape[1]), np.inf
     for _ in range(_MAX_ROUNDS):
         x, basis = _settled(A, b, _lawson_hanson(A, b, working))
-        residual = b - A @ x
-        misfit = residual @ residual
-        rounding = EPS * (np.sqrt(b @ b) + x.sum())
-        if misfit >= least - rounding * np.sqrt(misfit):
+        residual = b - A.dot(x)
+        misfit = float(residual.dot(residual))
+        rounding = EPS * (sqrt(b.dot(b)) + float(x.sum()))
+        if misfit >= least - rounding * sqrt(misfit):
             # The columns that joined were worth no more than rounding.
             return x if misfit < least else best
         best, least = x, misfit
         if misfit <= max(4 * rounding, enough) ** 2:
             return x
         gains = column_gains(A, x > 0, residual, basis)
-        joining = np.flatnonzero(gains > 8 * rounding * np.sqrt(misfit) + 1e-13 * misfit)
+        joining = (gains > 8 * rounding * sqrt(misfit) + 1e-13 * misfit).nonzero()[0]
         if joining.size == 0:
             return x
         # The best columns tend to be near copies of each other, so a spread of others joins too.
@@ -81,11 +83,11 @@ def _lawson_hanson(A: np.ndarray, b: np.ndarray, working: np.ndarray) -> np.ndar
 def _settled(A: np.ndarray, b: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """`x`, less any column that only rounding kept, and an orthonormal basis of the others."""
     while True:
-        used = np.flatnonzero(x)
+        used = x.nonzero()[0]
         columns = A[:, used]
         basis = orthonormal(columns)
-        left = (b - columns @ x[used]) @ basis
-        if left @ left <= (64 * EPS) ** 2 * len(b) * (1 + x.sum()) ** 2:
+        left = (b - columns.dot(x[used])).dot(basis)
+        if left.dot(left) <= (64 * EPS) ** 2 * len(b) * (1 + x.sum()) ** 2:
             return x, basis
         # Walk toward the optimum of these columns, until it is reached or one of them runs out.
         step = np.linalg.lstsq(basis.T @ columns, left, rcond=0.0)[0]
@@ -106,9 +108,9 @@ def column_gains(
     """
     basis = orthonormal(A[:, used]) if basis is None else basis
     for _ in range(2):
-        residual = residual - basis @ (residual @ basis)
-    pull = residual @ A
-    rising = np.flatnonzero((pull > 0) & ~used)
+        residual = residual - basis.dot(residual.dot(basis))
+    pull = residual.dot(A)
+    rising = ((pull > 0) & ~used).nonzero()[0]
     gains = np.zeros(A.shape[1])
     if rising.size:
         columns = A[:, rising]

@@ -11,10 +11,11 @@ from invprob._model.arrays import Array, namespace
 from invprob._model.errors import InputError, InvprobError
 from invprob._model.schedule import as_process, pieces_of
 from invprob._model.spectra import as_spectrum, as_time
+from invprob._model.trees import Tree
 from invprob.fit._guesses import Unknowns
 
 
-class Experiment(eqx.Module):
+class Experiment(Tree):
     """What was done. `initial` and `times` are arrays, functions of the parameters, or None.
 
     The vector holds the `unknowns`, then the logarithm of the elapsed time if `times` is None, then

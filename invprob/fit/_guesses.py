@@ -1,6 +1,7 @@
 """A user's own parameters as a vector, and the search for a good start near a rough guess."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +103,11 @@ class Unknowns(NamedTuple):
         ]
 
 
+def _remembered(measure: Measure) -> Measure:
+    by_entries = cache(lambda entries: measure(np.array(entries)))
+    return lambda theta: by_entries(tuple(theta))
+
+
 class Scan:
     """A search over magnitudes and signs. `jumps(theta)` is the largest rate times the last time.
 
@@ -111,7 +117,7 @@ class Scan:
     def __init__(
         self, loglik: Measure, jumps: Measure, theta: np.ndarray, logged: np.ndarray
     ) -> None:
-        self._loglik, self._jumps, self._logged = loglik, jumps, logged
+        self._loglik, self._jumps, self._logged = _remembered(loglik), _remembered(jumps), logged
         self.theta, self._best = theta, np.fmax(loglik(theta), -np.inf)
 
     def run(self, count: int) -> np.ndarray:

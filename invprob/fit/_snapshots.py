@@ -122,7 +122,9 @@ class SnapshotModel(Model):
         self.fingerprint = (np.isfinite(data).sum(), np.nansum(data))
         logged = np.array([q.link == "log" for q in quantities], dtype=bool)
         self._guess = start
-        scan = Scan(lambda x: self.derivatives(x, False)[0], self.experiment.jumps, start, logged)
+        scan = Scan(
+            lambda x: float(self._evaluated(x, False)[0]), self.experiment.jumps, start, logged
+        )
         self.start = scan.run(scannable)
         self.scale = np.where(logged | (self.start == 0), 1.0, abs(self.start))
         self.scale = self._widened_scale(logged)
@@ -137,9 +139,9 @@ class SnapshotModel(Model):
 
     def derivatives(self, theta: np.ndarray, second: bool) -> tuple[float, np.ndarray, Any]:
         def gradient(thetas: np.ndarray) -> np.ndarray:
-            return np.array([_slope(one, self.experiment, self.measured)[1] for one in thetas])
+            return np.array([self._evaluated(one, True)[1] for one in thetas])
 
-        value, slope = _slope(theta, self.experiment, self.measured)
+        value, slope = self._evaluated(theta, True)
         # Differences of the exact gradient keep ten digits, at a third of the compilation.
         hessian = (
             differentiated(gradient, theta / self.scale, self.scale)[1] / self.scale
@@ -158,6 +160,9 @@ class SnapshotModel(Model):
     def description(self) -> str:
         data = self.measured.data
         return f"{len(data)} snapshot(s) with {np.isfinite(data).sum():,} readings"
+
+    def _evaluated(self, theta: np.ndarray, gradient: bool) -> Any:
+        return _slope(theta, self.experiment, self.measured, np.bool_(gradient))
 
     def _first_amounts(self, n: int, times: Array) -> np.ndarray:
         """The earliest snapshot, flattened a little so that no amount starts at zero."""
@@ -223,7 +228,13 @@ def _loglik(theta: Array, experiment: Experiment, measured: Measured) -> Array:
 
 
 _compiled_loglik = eqx.filter_jit(_loglik)
-_slope = eqx.filter_jit(jax.value_and_grad(_loglik))
+
+
+@eqx.filter_jit
+def _slope(theta: Array, experiment: Experiment, measured: Measured, wanted: Array) -> Any:
+    """The log-likelihood, and its gradient if `wanted`: one program, to be compiled once."""
+    value, pullback = jax.vjp(lambda theta: _loglik(theta, experiment, measured), theta)
+    return value, jax.lax.cond(wanted, lambda: pullback(1.0)[0], lambda: 0 * theta)
 
 
 @eqx.filter_jit

@@ -29,7 +29,7 @@ class Trial(NamedTuple):
 
     @property
     def occupied(self) -> np.ndarray:
-        used = np.flatnonzero(self.mix.amounts)
+        used = self.mix.amounts.nonzero()[0]
         return used if self.among is None else self.among[used]
 
     @property
