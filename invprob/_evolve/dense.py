@@ -9,6 +9,7 @@ Below `exponential`, a matrix's own axes come first and its batch last, where ti
 """
 
 from functools import partial
+from itertools import accumulate
 from math import factorial
 
 import jax
@@ -32,8 +33,10 @@ _MANY_SQUARINGS = 12
 # One matrix on the host is normalised after so many squarings, in which rounding grows sixteenfold.
 RAW_SQUARINGS = 4
 _HUGE, _HALVINGS = 1e150, 520
+# The rows of a small matrix, with the one for lost mass.
+_SMALL = 33
 # A product with ones spreads small row sums sooner than NumPy can reduce and broadcast.
-_ONES = [np.ones((n, n)) for n in range(34)]
+_ONES = [np.ones((n, n)) for n in range(_SMALL + 1)]
 
 
 def exponential(rates: Array, loss: Array, t: Array, inverse: bool = False) -> Array:
@@ -62,6 +65,8 @@ def with_lost_mass(rates: Array, loss: Array, t: Array, inverse: bool, settle: b
     """`power` with its last state for lost mass, ready for `square`."""
     xp = namespace(rates, loss, t)
     jumps, count = _first_step(rates, loss, t, inverse)
+    # Compiled, one small matrix is squared sooner than it is looked at.
+    settle = settle and not (xp is jnp and jumps.ndim == 2 and len(jumps) <= _SMALL)
     matrix = _polynomial(jumps) if inverse else normalised(_polynomial(jumps))
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -161,8 +166,11 @@ def _polynomial(jumps: Array) -> Array:
             total = np.add(cubic, product(total, powers[4]), cubic)
         return total
 
-    # Loops, because XLA takes minutes over a chain of products written out entry by entry.
-    higher = jax.lax.scan(lambda x, _: (product(x, jumps),) * 2, jumps, length=3)[1]
+    # A batch needs loops: XLA takes minutes over a chain of products written out entry by entry.
+    if single := jumps.ndim == 2:
+        higher = list(accumulate([jumps] * 4, product))[1:]
+    else:
+        higher = jax.lax.scan(lambda x, _: (product(x, jumps),) * 2, jumps, length=3)[1]
 
     def horner(total: Array, c: Array) -> tuple[Array, None]:
         return combined(c) + product(total, higher[2]), None
@@ -170,7 +178,8 @@ def _polynomial(jumps: Array) -> Array:
     def combined(c: Array) -> Array:
         return c[0] * identity + c[1] * jumps + c[2] * higher[0] + c[3] * higher[1]
 
-    return jax.lax.scan(horner, combined(_CUBICS[0]) + _CUBICS[0, 4] * higher[2], _CUBICS[1:])[0]
+    highest = combined(_CUBICS[0]) + _CUBICS[0, 4] * higher[2]
+    return jax.lax.scan(horner, highest, _CUBICS[1:], unroll=single)[0]
 
 
 def square(matrix: Array, wanted: Array, raw: bool) -> Array:
@@ -192,7 +201,7 @@ def product(a: Array, b: Array) -> Array:
 
 def normalised(matrix: Array) -> Array:
     """`matrix` with each row divided by its sum."""
-    if type(matrix) is np.ndarray and matrix.ndim == 2 and len(matrix) < len(_ONES):
+    if type(matrix) is np.ndarray and matrix.ndim == 2 and len(matrix) <= _SMALL:
         return matrix / matrix.dot(_ONES[len(matrix)])
     sums = _row_sums(matrix)
     return matrix / sums if matrix.ndim == 2 else matrix * (1 / sums)

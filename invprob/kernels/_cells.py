@@ -68,13 +68,17 @@ def density(edges: Any, p: Any) -> Array:
 def histogram(edges: Any, samples: Any, weights: Any = None) -> np.ndarray:
     """The number, or the summed weight, of the samples in each cell. None may lie off the grid."""
     grid = as_grid(edges)
+    if len(grid) == 1 and weights is None:
+        samples = real_array(samples, "sample")
+        counts = np.histogram(samples, grid[0])[0]
+        # If every sample was counted, none needs to be looked at again.
+        if counts.sum() == samples.size:
+            return counts.astype(float)
     samples = _on_grid(grid, samples, "Sample").reshape(-1, len(grid))
     if weights is not None:
         weights = real_array(weights, "weights").ravel()
         if len(weights) != len(samples) or not np.isfinite(weights).all():
             raise InputError(f"Give one finite weight for each of the {len(samples)} samples.")
-    if len(grid) == 1 and weights is None:
-        return np.histogram(samples, grid[0])[0].astype(float)
     return np.histogramdd(samples, grid, weights=weights)[0].ravel()
 
 
