@@ -11,7 +11,7 @@ import numpy as np
 from invprob._evolve import dense, routes, stiff
 from invprob._evolve.batches import Grouping, gathered, on_any_mesh
 from invprob._evolve.derivatives import Rule, apply
-from invprob._evolve.powers import tabled
+from invprob._evolve.powers import tabled_times
 from invprob._evolve.undoing import Inverse
 from invprob._model.arrays import Array, is_traced, namespace
 from invprob._model.errors import LimitError
@@ -21,14 +21,10 @@ from invprob._model.schedule import Schedule, pieces_of
 from invprob._model.storage import Dense
 
 MATRIX_STATES = 10_000
-# Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
-SMALL_STATES = 64
 # The most numbers in tiny propagators that are made for many times.
 _MATRIX_ENTRIES = 1e8
 # NumPy takes one generator of up to this size, or a batch of up to so many numbers.
 _HOST_STATES, _HOST_ENTRIES = 256, 1000
-# Up to this many times are quicker one by one from a table of powers.
-_TABLED_TIMES = 16
 
 
 def propagator(
@@ -36,14 +32,11 @@ def propagator(
 ) -> Array:
     """expm(Q t), or expm(-Q t), as a dense array. `t` broadcasts against the batch."""
     if isinstance(G, Generator):
-        rates, t = _matrix(G), _as_array(t)
-        if not _stays_on_host(rates, G.loss, t):
-            return _propagator(rates, G.loss, t, inverse)
-        if t.size <= _TABLED_TIMES:
-            matrices = [tabled(G, time, inverse) for time in t.flat]
-            if all(matrix is not None for matrix in matrices):
-                return np.reshape(matrices, (*t.shape, *rates.shape))
-        return dense.exponential(rates, G.loss, t, inverse)
+        if (matrix := tabled_times(G, t := _as_array(t), inverse)) is not None:
+            return matrix
+        if _stays_on_host(rates := _matrix(G), G.loss, t):
+            return dense.exponential(rates, G.loss, t, inverse)
+        return _propagator(rates, G.loss, t, inverse)
     factors = [propagator(piece, span, inverse) for piece, span in G.spans(start, t)]
     total = factors[0]
     for factor in factors[1:]:
@@ -116,13 +109,16 @@ def error_bound(G: Generator | Schedule, t: Array, vectors: int = 1) -> Array:
 def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise: bool) -> Array:
     x, t = _as_array(x), _as_array(t)
     n = x.shape[-1]
+    if (matrix := tabled_times(G, t, inverse)) is not None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return _times(matrix, x, pulls)
     tiny = n <= dense.TINY_STATES and t.size * n**2 <= _MATRIX_ENTRIES
-    if tiny or (n <= SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
+    if tiny or (n <= dense.SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
         rates = _matrix(G)
         if not _stays_on_host(rates, G.loss, t):
             return _by_propagator(rates, G.loss, x, t, pulls, inverse)
         with np.errstate(over="ignore", invalid="ignore"):
-            return _times(propagator(G, t, inverse), x, pulls)
+            return _times(dense.exponential(rates, G.loss, t, inverse), x, pulls)
     values = G.rates.values
     traced = is_traced(values, G.loss, x, t)
     grouping = Grouping(G.batch, x.shape[:-1], t.shape, inverse)
@@ -136,9 +132,12 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
     known = (values, G.loss, t)
     if is_traced(known) and is_traced(known := jax.lax.stop_gradient(known)):
         return _grouped(routes.Action(pulls, entrywise, None), layout, values, G.loss, x, t)
-    with jax.ensure_compile_time_eval(), np.errstate(over="ignore", invalid="ignore"):
-        measure = _most_jumps if namespace(*known) is np else _compiled_most_jumps
-        mean = np.float64(measure(G.rates.layout(), *known))
+    with np.errstate(over="ignore", invalid="ignore"):
+        if namespace(*known) is np:
+            mean = np.float64(_most_jumps(G.rates.layout(), *known))
+        else:
+            with jax.ensure_compile_time_eval():
+                mean = np.float64(_compiled_most_jumps(G.rates.layout(), *known))
         is_stiff = bool(routes.is_stiff(layout, mean, *grouping.sizes, entrywise))
     if is_stiff and not traced and not routes.squares(layout):
         return _on_host(G, layout, grouping, x, t, pulls, entrywise)

@@ -10,7 +10,7 @@ Below `exponential`, a matrix's own axes come first and its batch last, where ti
 
 from functools import partial
 from itertools import accumulate
-from math import factorial
+from math import factorial, log
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,11 @@ from invprob._model.arrays import EPS, Array, namespace
 
 # Up to this size a product written out entry by entry beats a call to a matrix kernel.
 TINY_STATES = 12
+# Up to this size a propagator for each generator is as quick as anything, and quicker to compile.
+SMALL_STATES = 64
 # An entry's paths need up to n jumps more than the λt that chance gives. With this many jumps in
 # a step, the polynomial of degree 16 leaves out 0.8^17 / 17! = 6e-17 of each entry.
-_JUMPS_PER_STEP = 0.8
+JUMPS_PER_STEP = 0.8
 DEGREE = 16
 # Its coefficients four at a time, highest first; only the highest row has a fifth.
 _CUBICS = np.array(
@@ -33,10 +35,6 @@ _MANY_SQUARINGS = 12
 # One matrix on the host is normalised after so many squarings, in which rounding grows sixteenfold.
 RAW_SQUARINGS = 4
 _HUGE, _HALVINGS = 1e150, 520
-# The rows of a small matrix, with the one for lost mass.
-_SMALL = 33
-# A product with ones spreads small row sums sooner than NumPy can reduce and broadcast.
-_ONES = [np.ones((n, n)) for n in range(_SMALL + 1)]
 
 
 def exponential(rates: Array, loss: Array, t: Array, inverse: bool = False) -> Array:
@@ -56,6 +54,14 @@ def exponential(rates: Array, loss: Array, t: Array, inverse: bool = False) -> A
     return xp.moveaxis(result, (0, 1), (-2, -1)) if batched else result
 
 
+def is_safe_to_undo(jumps: float, n: int) -> bool:
+    """Whether expm(-Q t) is sure to be right to 1e-10 of each row's largest entry at this λt.
+
+    Rounding grows by at most exp(2λt), and that entry is at least 1 / n.
+    """
+    return 2 * jumps + log(n) < 10.5
+
+
 def power(rates: Array, loss: Array, t: Array, inverse: bool, settle: bool) -> Array:
     """`exponential` with the batch last. To `settle` early at equilibrium spoils derivatives."""
     return with_lost_mass(rates, loss, t, inverse, settle)[:-1, :-1]
@@ -66,8 +72,8 @@ def with_lost_mass(rates: Array, loss: Array, t: Array, inverse: bool, settle: b
     xp = namespace(rates, loss, t)
     jumps, count = _first_step(rates, loss, t, inverse)
     # Compiled, one small matrix is squared sooner than it is looked at.
-    settle = settle and not (xp is jnp and jumps.ndim == 2 and len(jumps) <= _SMALL)
-    matrix = _polynomial(jumps) if inverse else normalised(_polynomial(jumps))
+    settle = settle and not (xp is jnp and jumps.ndim == 2 and len(loss) <= SMALL_STATES // 2)
+    matrix = _polynomial(jumps) if inverse else _normalised(_polynomial(jumps))
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         done, count, matrix = state
@@ -95,7 +101,7 @@ def power_pullback(
         partial(_first_step, inverse=inverse), rates, loss, t, has_aux=True
     )
     polynomial = _polynomial(jumps)
-    first = polynomial if inverse else normalised(polynomial)
+    first = polynomial if inverse else _normalised(polynomial)
     slots = 16 if first.size < 4096 else 6
 
     def before_normalising(after: Array, cotangent: Array) -> Array:
@@ -140,7 +146,7 @@ def _first_step(rates: Array, loss: Array, t: Array, inverse: bool) -> tuple[Arr
     # A huge rate or time is halved ahead, or λt could overflow and h underflow.
     a, b = ((value > _HUGE) * 0.5**_HALVINGS + (value <= _HUGE) for value in (fastest, time))
     jumps = (fastest * a) * (time * b)
-    steps = (jumps + n * a * b) * ((1 + inverse) / _JUMPS_PER_STEP)
+    steps = (jumps + n * a * b) * ((1 + inverse) / JUMPS_PER_STEP)
     if n > TINY_STATES and not inverse:
         # Where each state leads straight to every other, no entry waits for a long path. A step
         # of x jumps then leaves out at most 34 x^15 / 17! of it, over the least rate's share of λ.
@@ -184,7 +190,7 @@ def _polynomial(jumps: Array) -> Array:
 
 def square(matrix: Array, wanted: Array, raw: bool) -> Array:
     """The propagator over twice the time where it is `wanted`, normalised unless it is `raw`."""
-    squared = product(matrix, matrix) if raw else normalised(product(matrix, matrix))
+    squared = product(matrix, matrix) if raw else _normalised(product(matrix, matrix))
     return squared if matrix.ndim == 2 else namespace(matrix).where(wanted, squared, matrix)
 
 
@@ -199,10 +205,7 @@ def product(a: Array, b: Array) -> Array:
     return (a.transpose(own_last) @ b.transpose(own_last)).transpose(own_first)
 
 
-def normalised(matrix: Array) -> Array:
-    """`matrix` with each row divided by its sum."""
-    if type(matrix) is np.ndarray and matrix.ndim == 2 and len(matrix) <= _SMALL:
-        return matrix / matrix.dot(_ONES[len(matrix)])
+def _normalised(matrix: Array) -> Array:
     sums = _row_sums(matrix)
     return matrix / sums if matrix.ndim == 2 else matrix * (1 / sums)
 

@@ -63,7 +63,8 @@ def inverse(rates: Array, leak: Array) -> Array:
     first, rest, added = take_out(rates, leak, n // 2)
     last = inverse(rest, leak[..., n // 2 :] + added)
     upper, inward = first.exits @ last, first.entries @ first.sojourn
-    return xp.block([[first.sojourn + upper @ inward, upper], [last @ inward, last]])
+    rows = (first.sojourn + upper @ inward, upper), (last @ inward, last)
+    return xp.concatenate([xp.concatenate(row, axis=-1) for row in rows], axis=-2)
 
 
 def _inverse_if_soon_left(rates: np.ndarray, leak: np.ndarray) -> np.ndarray | None:
@@ -75,6 +76,8 @@ def _inverse_if_soon_left(rates: np.ndarray, leak: np.ndarray) -> np.ndarray | N
     n = rates.shape[-1]
     matrix, halves = rates * _MINUS_OFF_DIAGONAL[:n, :n], _HALVES[:n]
     exits = leak - matrix.sum(-1)
+    if n > _SMALL_ON_HOST and (_FEW_JUMPS * leak.sum(-1) < exits.sum(-1)).any():
+        return None  # A typical state is too seldom left to be worth the try.
     np.einsum("...ii->...i", matrix)[...] = exits
     try:
         result = _flip(np.linalg.inv(_flip(matrix * halves)) * halves)

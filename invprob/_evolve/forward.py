@@ -1,19 +1,20 @@
 """Running a process forward, with the input checked and the labels kept."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from invprob._evolve.action import MATRIX_STATES, propagator, push
+from invprob._evolve.dense import is_safe_to_undo
 from invprob._evolve.powers import tabled
-from invprob._model.arrays import Array, batch_shape, checked, is_pandas, like_given
+from invprob._model.arrays import Array, batch_shape, checked, is_pandas, is_traced, like_given
 from invprob._model.errors import AccuracyError, InputError, LimitError
 from invprob._model.generator import Generator
 from invprob._model.labels import like_input
-from invprob._model.schedule import Schedule, as_process
+from invprob._model.schedule import Schedule, as_process, pieces_of
 from invprob._model.spectra import as_spectrum, as_time, ordinary
 
 # The most numbers that one result may hold: 4 GB, and three times that on the way.
@@ -39,7 +40,7 @@ def forward(Q: Any, p: Any, t: Any) -> Any:
         A NumPy array, a JAX array if one came in, or a Series or DataFrame if pandas did.
     """
     matrix = tabled(Q, t)
-    if matrix is not None and (spectrum := ordinary(p, len(matrix))) is not None:
+    if matrix is not None and (spectrum := ordinary(p, len(matrix), rows=True)) is not None:
         return spectrum.dot(matrix)
     G = as_process(Q)
     spectrum, states = as_spectrum(
@@ -98,14 +99,19 @@ def _by_row(t: Any, p: Any) -> Any:
 
 
 def _inverse(G: Generator | Schedule, t: Array) -> Array:
-    """expm(-Q t), checked against the product of two unequal parts, which rounds otherwise."""
+    """expm(-Q t), checked against the product of its thirds, which rounds otherwise."""
     matrix = propagator(G, t, True)
-    early, late = propagator(G, 0.3 * t, True), propagator(G, 0.7 * t, True, start=0.3 * t)
-    xp = jnp if isinstance(matrix, jax.core.Tracer) else np
-    value, early, late = (xp.asarray(part) for part in (matrix, early, late))
+    if not (traced := is_traced(matrix)):
+        fastest = max(float(np.max(piece.exit_rates, initial=0.0)) for piece in pieces_of(G))
+        if is_safe_to_undo(fastest * float(np.max(t, initial=0.0)), G.n):
+            return matrix
+    xp, one = jnp if traced else np, isinstance(G, Generator)
+    value = xp.asarray(matrix)
+    thirds = [xp.asarray(propagator(G, t / 3, True, k * t / 3)) for k in range(1 if one else 3)]
+    early, middle, late = thirds * 3 if one else thirds
     with np.errstate(all="ignore"):
         size = abs(value).max(-1, keepdims=True)
-        ok = (abs(late @ early - value) <= INVERSE_TOLERANCE * size) & (size < np.inf)
+        ok = (abs(late @ middle @ early - value) <= INVERSE_TOLERANCE * size) & (size < np.inf)
     return checked(
         matrix,
         ok.all((-2, -1), keepdims=True),
@@ -119,7 +125,7 @@ def _inverse(G: Generator | Schedule, t: Array) -> Array:
 
 
 def _check_size(batch: tuple[int, ...], each: int) -> None:
-    if (entries := np.prod(batch, dtype=float) * each) > RESULT_ENTRIES:
+    if (entries := float(math.prod(batch)) * each) > RESULT_ENTRIES:
         raise LimitError(
             f"The result would hold {entries:.3g} numbers, past the limit of {RESULT_ENTRIES:.0e}. "
             "Ask for fewer times or spectra in each call."

@@ -44,7 +44,7 @@ def slope(k: Array, mean: Array) -> Array:
 def most(mean: Array, rarity: Array) -> Array:
     """A number of jumps that is reached with a chance below exp(-rarity)."""
     xp = namespace(mean, rarity)
-    mean = xp.clip(mean, 1e-30, 1e15)
+    mean = xp.minimum(xp.maximum(mean, 1e-30), 1e15)
     # Bernstein's bound, then Newton's method toward Chernoff's, which stays above it.
     k = mean + rarity / 3 + xp.sqrt(rarity**2 / 9 + 2 * rarity * mean)
     for _ in range(2):

@@ -16,27 +16,29 @@ from invprob._model.arrays import is_plain, real_array
 from invprob._model.generator import Generator, as_generator
 from invprob._model.schedule import Schedule
 
-_TERMS = 64
-# With this many jumps in a step, the terms left out are 14^64 / 64! = 2e-16 of each entry.
-_JUMPS_PER_STEP = 14.0
-_MOST_JUMPS = 1e25
-# Going back, rounding grows by up to exp(2λt): this keeps it below 1e-10 of a row's largest entry.
-_MOST_JUMPS_BACK = 3.5
-_ORDERS = np.arange(float(_TERMS))
-# Counting jumps in sixteens keeps both factors of a term clear of underflow.
-_UNIT = 16
-_WEIGHTS = np.array([[_UNIT**k / math.factorial(k)] for k in range(_TERMS)])
 # A table of the largest size takes 0.6 MB.
-_MOST_STATES, _KEPT = 32, 16
+_KEPT = 16
+# Up to this size the degree is doubled, and 4.3 jumps in a step leave out 4.3^33 / 33! = 9e-17.
+_TINY_STATES, _LONG_STEP = 8, 4.3
+_MOST_JUMPS = 1e25
+# Many times are taken together up to this number, and this number times the cube of the states.
+_MOST_TIMES, _MOST_WORK = 500, 1e6
+_FACTORS = np.array([1 / math.factorial(k) for k in range(2 * dense.DEGREE + 1)])
+_ORDERS = np.arange(float(len(_FACTORS)))
+_SIGNED_FACTORS = _FACTORS * (-1) ** _ORDERS
 
 
 class Powers:
-    """The weighted powers of one generator's P, with a last state for lost mass."""
+    """The first powers of one generator's P, with a last state for lost mass."""
 
     def __init__(self, rates: np.ndarray, loss: np.ndarray) -> None:
         self.n, size = len(loss), len(loss) + 1
-        table = np.zeros((_TERMS * size, size))
-        chain = table[size : 2 * size]
+        tiny = self.n <= _TINY_STATES
+        self.terms = 1 + dense.DEGREE * (1 + tiny)
+        self.jumps_per_step = _LONG_STEP if tiny else dense.JUMPS_PER_STEP
+        table = np.zeros((self.terms * size, size))
+        powers = table[size:]
+        chain = powers[:size]
         chain[:-1, :-1], chain[:-1, -1] = rates, loss
         exits = chain.sum(1)
         self.rate = max(exits.tolist()) or 1.0
@@ -44,26 +46,43 @@ class Powers:
         chain.ravel()[:: size + 1] = self.rate - exits
         chain /= self.rate
         # The powers up to the k-th, times the k-th, give those up to the 2k-th.
-        for k in (1, 2, 4, 8, 16, 32):
-            new = table[(k + 1) * size : (2 * k + 1) * size]
-            table[size : size + len(new)].dot(table[k * size : (k + 1) * size], new)
-        self.table = table.reshape(_TERMS, -1) * _WEIGHTS
+        rows = size
+        while rows < len(powers):
+            powers[:rows].dot(powers[rows - size : rows], powers[rows : 2 * rows])
+            rows *= 2
+        self.table = table.reshape(self.terms, -1)
+        self.orders = _ORDERS[: self.terms]
+        self.factors = _FACTORS[: self.terms], _SIGNED_FACTORS[: self.terms]
 
-    def at(self, t: float) -> np.ndarray | None:
-        """expm(Q t), unless t is not finite, is huge, or is so far back that rounding matters."""
-        jumps = self.rate * float(t)
-        if not -_MOST_JUMPS_BACK < jumps < _MOST_JUMPS:
+    def at(self, t: Any, longest: float, inverse: bool) -> np.ndarray | None:
+        """expm(Q t) or expm(-Q t), unless the `longest` of the times is too long for this way."""
+        jumps, size = self.rate * longest, self.n + 1
+        if not (dense.is_safe_to_undo(jumps, self.n) if inverse else jumps < _MOST_JUMPS):
             return None
-        steps = (jumps + self.n) / _JUMPS_PER_STEP if jumps >= 0 else -jumps
-        count, size = math.frexp(steps)[1] if steps > 1 else 0, self.n + 1
-        weights = np.power(abs(jumps) / (_UNIT << count), _ORDERS)
-        if jumps < 0:
-            weights[1::2] *= -1
-        matrix = dense.normalised(weights.dot(self.table).reshape(size, size))
-        for left in reversed(range(count)):
-            matrix = matrix.dot(matrix)
-            matrix = matrix if left % dense.RAW_SQUARINGS else dense.normalised(matrix)
-        return matrix[:-1, :-1]
+        steps = jumps / dense.JUMPS_PER_STEP if inverse else (jumps + self.n) / self.jumps_per_step
+        count = math.frexp(steps)[1] if steps > 1 else 0
+        step = self.rate * t / 2**count
+        if single := type(t) is float:
+            product, weights = np.ndarray.dot, np.power(step, self.orders)
+        else:
+            product, weights = np.matmul, step[..., None] ** self.orders
+        weights *= self.factors[inverse]
+        matrix = weights.dot(self.table).reshape(*(() if single else t.shape), size, size)
+        for left in range(count, 0, -1):
+            matrix = matrix if left % dense.RAW_SQUARINGS else _normalised(matrix, product)
+            matrix = product(matrix, matrix)
+        return _normalised(matrix, product)[..., :-1, :-1]
+
+
+def _normalised(matrix: np.ndarray, product: Any) -> np.ndarray:
+    # A product with ones spreads small row sums sooner than NumPy can reduce and broadcast.
+    size = matrix.shape[-1]
+    return matrix / (product(matrix, _ones(size)) if size < 24 else matrix.sum(-1, keepdims=True))
+
+
+@lru_cache
+def _ones(size: int) -> np.ndarray:
+    return np.ones((size, size))
 
 
 def tabled(Q: Any, t: Any, inverse: bool = False) -> np.ndarray | None:
@@ -73,21 +92,39 @@ def tabled(Q: Any, t: Any, inverse: bool = False) -> np.ndarray | None:
     """
     if not (isinstance(t, float) or type(t) is int) or not 0 <= t < 1e300:
         return None
-    if type(Q) is list and len(Q) <= _MOST_STATES:
+    t = float(t)
+    if type(Q) is not Schedule:
+        powers = _powers_of(Q)
+        return powers and powers.at(t, t, bool(inverse))
+    if inverse or not is_plain(Q.durations, 1):
+        return None
+    total = None
+    for piece, span in Q.spans(0.0, t):
+        if (factor := tabled(piece, span)) is None:
+            return None
+        total = factor if total is None else total.dot(factor)
+    return total
+
+
+def tabled_times(G: Generator, t: Any, inverse: bool) -> np.ndarray | None:
+    """`tabled` for a NumPy array of times."""
+    if type(t) is not np.ndarray or not 0 < t.size <= min(_MOST_TIMES, _MOST_WORK / G.n**3):
+        return None
+    if t.ndim == 0:
+        return tabled(G, float(t), inverse)
+    powers = _powers_of(G) if t.min() >= 0 else None
+    return powers and powers.at(t, float(t.max()), bool(inverse))
+
+
+def _powers_of(Q: Any) -> Powers | None:
+    if type(Q) is list and len(Q) <= dense.SMALL_STATES:
         Q = real_array(Q, "Q")
     if type(Q) is Generator:
         rates, loss = Q.rates.values, Q.loss
-        if is_plain(rates, 2) and is_plain(loss, 1) and len(loss) <= _MOST_STATES:
-            return _of_rates(rates.tobytes(), loss.tobytes()).at(-t if inverse else t)
-    elif is_plain(Q, 2) and Q.size <= _MOST_STATES**2:
-        return _of_matrix(Q.tobytes(), Q.shape).at(-t if inverse else t)
-    elif type(Q) is Schedule and not inverse and is_plain(Q.durations, 1):
-        total = None
-        for piece, span in Q.spans(0.0, float(t)):
-            if (factor := tabled(piece, span)) is None:
-                return None
-            total = factor if total is None else total.dot(factor)
-        return total
+        if is_plain(rates, 2) and is_plain(loss, 1) and len(loss) <= dense.SMALL_STATES:
+            return _of_rates(rates.tobytes(), loss.tobytes())
+    elif is_plain(Q, 2) and Q.size <= dense.SMALL_STATES**2:
+        return _of_matrix(Q.tobytes(), Q.shape)
     return None
 
 

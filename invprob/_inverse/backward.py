@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from invprob._evolve.action import SMALL_STATES, push
+from invprob._evolve.action import push
+from invprob._evolve.dense import SMALL_STATES
 from invprob._evolve.powers import tabled
 from invprob._inverse.ages.derivative import among_live
 from invprob._inverse.ages.solve import find, slow_age

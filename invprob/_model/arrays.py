@@ -144,6 +144,8 @@ def checked(
 
 def batch_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     """The broadcast of the named batch shapes, or an error that lists them."""
+    if len(distinct := set(shapes.values()) - {()}) < 2:
+        return distinct.pop() if distinct else ()
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:

@@ -14,6 +14,7 @@ from invprob._model.arrays import (
     concrete,
     constant,
     is_pandas,
+    is_plain,
     is_scipy_sparse,
     is_traced,
     namespace,
@@ -239,6 +240,8 @@ def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
         raise InputError("Q is a mapping; use Generator.from_rates for {(source, target): rate}.")
     single = getattr(Q, "dtype", None) == np.float32
     rates, diagonal, states = split_matrix(Q, states, "Q")
+    if is_plain(diagonal, 1) and _is_balanced(rates, diagonal):
+        return _Parts(rates, np.zeros(len(diagonal)), states, None)
     rates = checked_entries(rates, states, "rate")
     rounding = (4 + rates.n**0.5) * (_SINGLE_EPS if single else EPS)
     tolerance = max(ROW_TOLERANCE, rounding)
@@ -258,6 +261,16 @@ def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
         lambda at: _unbalanced(rates, diagonal, deficit, states, at, columns),
     )
     return _Parts(rates, loss, states, None)
+
+
+def _is_balanced(rates: Storage, diagonal: np.ndarray) -> bool:
+    """The usual case in a few operations: valid rates whose rows sum to zero, to rounding."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        exits = rates.row_sums()
+        slack = (4 + len(exits) ** 0.5) * EPS * exits - abs(exits + diagonal)
+    # These find a NaN too, and sooner than min() does.
+    least = rates.values.item(rates.values.argmin()) if rates.values.size else 0.0
+    return bool(least >= 0 and slack.item(slack.argmin()) >= 0)
 
 
 def _unbalanced(

@@ -7,6 +7,7 @@ A product has two parts: `arrange` puts the numbers in order once, and `multiply
 
 import abc
 import math
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -104,7 +105,7 @@ class Diagonals(Layout):
 
     def _split(self, values: Array) -> list[tuple[int, Array]]:
         lengths = [self.n - abs(offset) for offset in self.offsets]
-        parts = namespace(values).split(values, np.cumsum(lengths)[:-1], axis=-1)
+        parts = namespace(values).split(values, list(accumulate(lengths[:-1])), axis=-1)
         return list(zip(self.offsets, parts, strict=False))
 
     def ends(self, xp: Any = np) -> tuple[Array, Array]:

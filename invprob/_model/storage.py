@@ -17,6 +17,8 @@ from invprob._model.trees import Tree
 # Whole diagonals are stored, zeros and all, if they are this few and at least this full.
 _MOST_DIAGONALS = 40
 _LEAST_FILL = 0.3
+# Multiples of this fall evenly, in step with no row length.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Storage(Tree):
@@ -109,7 +111,7 @@ class Dense(Storage):
         return sources, targets, self.values[..., sources, targets]
 
     def layout(self, *directions: bool) -> Layout:
-        return Full(self.n)
+        return Full.of(n=self.n)
 
     def scale_rows(self, v: Array) -> "Dense":
         return Dense(self.values * v[..., None])
@@ -187,7 +189,9 @@ class Sparse(Storage):
         if not isinstance(layout, Edges):
             return layout
         push, pull = (_table(self.pattern, d) if d in directions else None for d in (False, True))
-        return Edges(self.n, layout.sources, layout.targets, (push, pull))
+        return Edges.of(
+            n=self.n, sources=layout.sources, targets=layout.targets, tables=(push, pull)
+        )
 
     def scale_rows(self, v: Array) -> "Sparse":
         return self.with_values(self.values * v[..., self.pattern.layout.ends(namespace(v))[0]])
@@ -228,16 +232,20 @@ def from_scipy(matrix: Any) -> tuple[Storage, np.ndarray]:
     n = matrix.shape[0]
     matrix = (matrix if matrix.format == "csc" else matrix.tocsr()).astype(float, copy=False)
     diagonal = matrix.diagonal()
-    # A lattice shows all its diagonals in a few rows; counting what they hold makes sure.
-    lines = np.append(np.random.default_rng(0).integers(n, size=min(n, 500)), [0, n - 1])
-    sample = (matrix.T if matrix.format == "csc" else matrix)[lines].tocoo()
-    offsets = np.setdiff1d(sample.col - lines[sample.row], [0])
+    # A lattice shows all its diagonals in a few entries; counting what they hold makes sure.
+    places = np.arange(min(stored := int(matrix.indptr[-1]), 2000))
+    scattered = (places * _GOLDEN % 1 * stored).astype(int)
+    places = np.concatenate([places[:100], scattered, stored - 1 - places[:100]])
+    lines = matrix.indptr.searchsorted(places.astype(matrix.indptr.dtype), "right") - 1
+    offsets = matrix.indices[places] - lines
+    offsets = np.unique(offsets[offsets != 0])
     offsets = -offsets[::-1] if matrix.format == "csc" else offsets
     count = int(np.count_nonzero(matrix.data) - np.count_nonzero(diagonal))
     if _fills_diagonals(n, offsets, count):
         values = np.concatenate([diagonal[:0], *map(matrix.diagonal, offsets)])
         if np.count_nonzero(values) == count:
-            return Sparse(values, Pattern(Diagonals(n, tuple(offsets.tolist())))), diagonal
+            layout = Diagonals.of(n=n, offsets=tuple(offsets.tolist()))
+            return Sparse.of(values=values, pattern=Pattern(layout)), diagonal
     entries = matrix.tocsr().tocoo(copy=False)
     off = entries.row != entries.col
     return from_edges(n, entries.row[off], entries.col[off], entries.data[off]), diagonal

@@ -156,3 +156,20 @@ def test_second_derivatives():
 def test_bad_input(times, looks, message):
     with pytest.raises(ip.InputError, match=message):
         ip.smooth(Q, PRIOR, times, looks)
+
+
+@pytest.mark.parametrize("n", [1, 5, 23, 70])
+def test_the_likeliest_path_is_that_of_the_textbook_recursion(n):
+    random = np.random.default_rng(n)
+    rates, looks = random.random((n, n)), random.random((80, n)) ** 8
+    rates -= np.diag(rates.sum(1))
+    links, scores, earlier = np.log(expm(rates / n)), np.log(looks[0] / n), []
+    for look in looks[1:]:
+        earlier.append((scores[:, None] + links).argmax(0))
+        scores = (scores[:, None] + links).max(0) + np.log(look)
+    path = [scores.argmax()]
+    for best in earlier[::-1]:
+        path.append(best[path[-1]])
+    found = ip.most_likely_path(rates / n, np.ones(n) / n, np.arange(80.0), looks)
+    assert found.path.tolist() == path[::-1]
+    np.testing.assert_allclose(found.logprob, scores.max(), rtol=1e-12)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import invprob as ip
+from cases.benchmarks.models import line
 from tests.chains import exact
 
 from_rates = ip.Generator.from_rates
@@ -88,3 +89,29 @@ def test_second_derivatives():
 
     x = jnp.array([0.5, 2.0])
     assert_allclose(jax.jit(jax.hessian(ours))(x), jax.jit(jax.hessian(truth))(x), atol=1e-11)
+
+
+@pytest.mark.parametrize("n", [129, 130, 1000])
+def test_a_long_line_keeps_every_digit_of_its_rarest_state(n):
+    random = np.random.default_rng(n)
+    up, down = random.uniform(0.5, 1, n - 1), random.uniform(1, 1.5, n - 1)
+    scale = 10 ** random.uniform(-8, 8, n - 1)
+    Q = line(up * scale, down * scale)
+    weights = np.append(1.0, np.cumprod(up / down))
+    assert_allclose(ip.stationary(Q), weights / weights.sum(), rtol=1e-12)
+    # The mean time from k + 1 down to k is the weight above k over the flow between them.
+    steps = weights[::-1].cumsum()[::-1][1:] / (weights[:-1] * up * scale)
+    stopped = line(np.append(0.0, (up * scale)[1:]), down * scale)
+    assert_allclose(ip.absorption(stopped, into=0).mean, np.append(0.0, steps.cumsum()), rtol=1e-12)
+
+
+def test_a_long_batch_of_tiny_stationary_laws():
+    rates = 10 ** np.random.default_rng(0).uniform(-20, 0, (300, 3, 3))
+    rates[7, :, 0] = 0.0
+    # The tree theorem: each state's weight is that of the three trees that lead into it.
+    trees = [
+        rates[:, j, i] * (rates[:, k, i] + rates[:, k, j]) + rates[:, j, k] * rates[:, k, i]
+        for i, j, k in ((0, 1, 2), (1, 2, 0), (2, 0, 1))
+    ]
+    expected = np.transpose(trees / np.sum(trees, axis=0))
+    assert_allclose(ip.stationary(from_rates(rates)), expected, rtol=1e-13)

@@ -14,7 +14,7 @@ Q = np.array([[-3.0, 2, 1], [1, -1, 0], [0, 0.5, -0.5]])
 P = np.array([0.2, 0.3, 0.5])
 
 
-@pytest.mark.parametrize("n", [1, 2, 5, 13, 32, 33])
+@pytest.mark.parametrize("n", [1, 2, 5, 8, 9, 33])
 @pytest.mark.parametrize("t", [0.0, 1e-6, 0.9, 9.9, 1e4, 1e22])
 def test_each_entry_of_a_lossy_line_with_rates_far_apart(n, t):
     random = np.random.default_rng(n)
@@ -24,16 +24,25 @@ def test_each_entry_of_a_lossy_line_with_rates_far_apart(n, t):
     assert_each_entry(found, exponential(rates, t, loss), 1e-11)
 
 
+def test_many_times_far_apart_share_their_squarings():
+    rates, times = (
+        np.diag(np.geomspace(1, 1e-12, 5), 1),
+        np.array([[0, 1e-9, 1], [1e7, 3e12, 1e20]]),
+    )
+    expected = np.array([[exponential(rates, float(t)) for t in row] for row in times])
+    assert_each_entry(ip.transition(ip.Generator.from_rates(rates), times), expected, 1e-12)
+
+
 @pytest.mark.parametrize("floor", [1e-1, 1e-8, 1e-60])
 @pytest.mark.parametrize("t", [1e-3, 1.0, 30.0])
 def test_faint_direct_rates_do_not_excuse_a_long_path(floor, t):
-    rates = np.diag(np.ones(39), 1) + floor * (1 - np.eye(40))
+    rates = np.diag(np.ones(69), 1) + floor * (1 - np.eye(70))
     G, expected = ip.Generator.from_rates(rates), exponential(rates, t)
     assert_each_entry(ip.transition(G, t), expected, 1e-12)
     assert_each_entry(jax.jit(ip.transition)(G, t), expected, 1e-12)
 
 
-@pytest.mark.parametrize("jumps", [0.1, 1.0, 3.4, 3.6, 10.0])
+@pytest.mark.parametrize("jumps", [0.1, 1.0, 4.6, 4.8, 10.0])
 def test_the_inverse_on_both_sides_of_its_shortcut(jumps):
     rates = Q - np.diag(Q.diagonal())
     with ctx.workprec(500):
