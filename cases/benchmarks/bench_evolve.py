@@ -1,6 +1,7 @@
 """`forward`, `transition` and `Schedule` on dense generators."""
 
 from collections.abc import Iterator
+from itertools import cycle
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,19 @@ def small() -> Iterator[Row]:
         lambda: expm(-Q),
     )
     yield checked(
+        "transition, inverse, 4 states, λt = 10",
+        lambda: ip.transition(G, 10.0, inverse=True),
+        "SciPy expm",
+        lambda: expm(-10 * Q),
+    )
+    times = RANDOM.uniform(0, 5, 50)
+    yield checked(
+        "forward, 4 states, 50 times",
+        lambda: ip.forward(Q, p, times),
+        "SciPy expm",
+        lambda: p @ expm(Q * times[:, None, None]),
+    )
+    yield checked(
         "forward, schedule of 2 pieces",
         lambda: ip.forward(schedule, p, 2.0),
         "SciPy expm",
@@ -53,6 +67,18 @@ def small() -> Iterator[Row]:
     )
     ours, theirs = jax.jit(lambda Q: ip.forward(Q, p, 1.0)), jax.jit(lambda Q: p @ jax_expm(Q))
     yield checked("forward under jit, 4 states", lambda: ours(Q), "JAX expm", lambda: theirs(Q))
+
+
+def unseen(n: int) -> Row:
+    """More matrices in turn than plain calls remember, so that each is checked and tabled anew."""
+    matrices, p = generator(n, 100), RANDOM.random(n)
+    ours, theirs = cycle(matrices), cycle(matrices)
+    return compare(
+        f"forward, {n} states, a new matrix in each call",
+        lambda: ip.forward(next(ours), p, 1.0),
+        "SciPy expm",
+        lambda: p @ expm(next(theirs)),
+    )
 
 
 def batch(n: int, count: int) -> Row:
@@ -92,6 +118,7 @@ def gradient() -> Row:
 
 def rows() -> Iterator[Row]:
     yield from small()
+    yield from map(unseen, (4, 40, 100))
     yield batch(4, 20_000)
     yield batch(10, 20_000)
     G = ip.Generator(generator(4, 200_000))

@@ -95,18 +95,17 @@ def growth() -> Iterator[Row]:
         return list(map(float, output.split()))
 
     solves = {}
-    for name, n in [("1e6", 10**6), ("2.5e6", 2_500_000), ("1e7", 10**7)]:
+    for name, n in [("1e6", 10**6), ("2e6", 2 * 10**6), ("1e7", 10**7), ("2e7", 2 * 10**7)]:
         first, warm, peak = measure(n)
-        solves[name] = 10**7 / n, warm
-        yield Row(f"{name}-state lattice, λt = 100", first, warm)
+        solves[name], note = (first, warm), f"peak {peak:.1f} GB"
+        if n == 10**7:
+            note += ", under 4 GB" if peak < 4 else ", **missed** 4 GB"
+        yield Row(f"{name}-state lattice, λt = 100", first, warm, note=note)
     # The smallest takes 64 MB a step, of which a large cache may hold a part.
-    for name, (factor, before) in list(solves.items())[:-1]:
-        job, note = f"the same, {factor:g} times {name} states", f"{warm / before:.1f} solves"
-        yield Row(
-            job, first, warm, f"{1.2 * factor:g} solves of those", 1.2 * factor * before, 1, note
-        )
-    verdict = "under" if peak < 4 else "**missed**"
-    yield Row("the same, memory", first, warm, note=f"peak {peak:.1f} GB, {verdict} 4 GB")
+    for smaller, larger in (("1e6", "1e7"), ("2e6", "2e7")):
+        before, (first, warm) = solves[smaller][1], solves[larger]
+        job, note = f"from {smaller} to {larger} states", f"{warm / before:.1f} solves"
+        yield Row(job, first, warm, "12 solves of the smaller", 12 * before, 1, note)
 
 
 def rows() -> Iterator[Row]:
@@ -116,5 +115,6 @@ def rows() -> Iterator[Row]:
     yield from stiff()
     yield from gradients("10,000-state lattice", lattice(100, 100), 100, 800, 8000)
     yield from gradients("250,000-state lattice", lattice(500, 500), 100, 800)
+    yield from gradients("1e6-state lattice", lattice(1000, 1000), 100)
     yield from gradients("20,000 irregular rows", irregular(20_000), 100, 800)
     yield from growth()

@@ -106,7 +106,7 @@ def _settling_time(flows: Any, longest: float) -> float:
     from scipy.sparse.csgraph import connected_components
 
     count, labels = connected_components(flows.matrix, connection="strong")
-    leaving = np.append(labels, -1)[flows.targets] != labels[flows.sources]
+    leaving = np.concatenate([labels, [-1]])[flows.targets] != labels[flows.sources]
     passing = np.isin(labels, labels[flows.sources[leaving]])
     probes = np.stack([np.random.default_rng(0).random(flows.n), passing], axis=1)
     rate = 1.1 * flows.fastest

@@ -13,11 +13,12 @@ from invprob._inverse.ages.march import in_chunks
 from invprob._inverse.ages.result import Age
 from invprob._inverse.ages.solve import fast_route, find
 from invprob._inverse.problem import FIT_STATES, Problem, as_problem, require_fit_size
-from invprob._inverse.readings import allowed_misfit, as_level
+from invprob._inverse.readings import allowed_misfit
 from invprob._model.arrays import Array, is_pandas, is_traced, real_array
 from invprob._model.generator import Generator
 from invprob._model.host import on_device
 from invprob._model.labels import like_input
+from invprob._model.levels import as_level
 
 _PLAIN = (np.ndarray, list, tuple, jax.Array)
 

@@ -185,13 +185,6 @@ def seen_states(data: np.ndarray, noise: Noise | None) -> np.ndarray:
     )
 
 
-def as_level(level: float) -> float:
-    """A confidence level, provided that it is a probability."""
-    if not isinstance(level, float | np.floating) or not 0 < level < 1:
-        raise InputError(f"level is {level!r}; give a number between 0 and 1, such as 0.95.")
-    return float(level)
-
-
 @lru_cache(maxsize=256)
 def allowed_misfit(freedom: float, level: float) -> float:
     """The misfit that a right model exceeds with probability 1 - level.

@@ -21,12 +21,13 @@ from invprob._inverse.precision import (
     relative_dust,
 )
 from invprob._inverse.problem import Problem, as_problem, require_fit_size
-from invprob._inverse.readings import as_level, readings_of, seen_states
+from invprob._inverse.readings import readings_of, seen_states
 from invprob._inverse.unmix import CONSISTENT, Unmixed, unmix
 from invprob._model.arrays import Array, batch_shape, concrete, is_pandas, is_traced
 from invprob._model.errors import ImpossibleError, InputError
 from invprob._model.host import on_device, solve_rows
 from invprob._model.labels import States, like_input, state_set
+from invprob._model.levels import as_level
 from invprob._model.progress import progress
 from invprob._model.results import Result
 from invprob._model.spectra import as_spectrum, as_time

@@ -226,7 +226,7 @@ class Edges(Layout):
         ]
         # Padding takes a rate of zero, from one past the last edge.
         edges, neighbours = (
-            np.append(column, pad).astype(ends[0].dtype)
+            np.concatenate([column, [pad]], dtype=ends[0].dtype)
             for column, pad in ((rows.data, count), (rows.indices, 0))
         )
         first, rest = places

@@ -10,6 +10,7 @@ import numpy as np
 from invprob._model.arrays import is_pandas
 from invprob._model.errors import InputError, LimitError
 from invprob._model.labels import States, as_states, listing, positions
+from invprob._model.levels import as_level
 from invprob._model.results import Result
 from invprob.chains._chain import Chain
 from invprob.chains._paths import as_array
@@ -120,9 +121,9 @@ def fit(sequences: Any, *, states: Any = None, level: float = 0.95, prior: float
         level: The confidence level of each entry's interval.
         prior: A count added to every step, which makes the estimate a posterior mean.
     """
-    if not (0 < level < 1 and 0 <= prior < np.inf):
-        raise InputError("level must lie between 0 and 1, and prior be finite and not negative.")
-    states = as_states(states)
+    if not 0 <= prior < np.inf:
+        raise InputError(f"prior is {prior!r}; give a count that is finite and not negative.")
+    states, level = as_states(states), as_level(level)
     items, ends = _joined(sequences, states)
     codes, seen = _coded(items)
     if states is None:

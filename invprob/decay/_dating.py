@@ -8,6 +8,7 @@ import numpy as np
 
 from invprob._model.errors import InputError
 from invprob._model.labels import listing
+from invprob._model.levels import as_level
 from invprob.decay._ages import THREE_SIGMA, Chronometer, ModelAge
 from invprob.decay._chain import Chain
 from invprob.decay._clocks import BRIEF, Clock, chronometer, clock_of
@@ -47,8 +48,7 @@ def age(
         free: Unmeasured ancestors that may have been there in any amount. Others were absent.
         level: The coverage of the intervals.
     """
-    if not (isinstance(level, float) and 0 < level < 1):
-        raise InputError(f"level is {level!r}; give a probability such as 0.95.")
+    level = as_level(level)
     sample = as_sample(chain, measurements, unit, on, counting_time, also=_names(free))
     allowed = sample.chain.mask(_names(free))
     clocks = _clocks(sample, daughters, allowed)

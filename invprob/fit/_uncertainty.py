@@ -1,13 +1,12 @@
 """Standard errors by the delta method, when the data are silent about some directions."""
 
 from collections.abc import Callable
-from numbers import Real
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from invprob._model.errors import InputError
+from invprob._model.levels import as_level
 from invprob.fit._links import NEVER, unlinked
 from invprob.fit._model import RUNAWAY, Model
 from invprob.fit._optimise import FLAT, Point, flatness
@@ -122,6 +121,4 @@ def differentiated(
 
 def normal_quantile(level: Any) -> float:
     """The half-width, in standard errors, of an interval with this coverage."""
-    if not (isinstance(level, Real) and 0 < float(level) < 1):
-        raise InputError(f"level is {level!r}; give a number between 0 and 1, such as 0.95.")
-    return NormalDist().inv_cdf(0.5 + float(level) / 2)
+    return NormalDist().inv_cdf(0.5 + as_level(level) / 2)

@@ -12,8 +12,9 @@ import equinox as eqx
 import numpy as np
 
 from invprob._inverse.likelihood import poisson
-from invprob._inverse.readings import allowed_misfit, as_level
+from invprob._inverse.readings import allowed_misfit
 from invprob._model.arrays import Array
+from invprob._model.levels import as_level
 from invprob._model.results import Result
 
 # The range of the price's logarithm, with the largest g as its unit.

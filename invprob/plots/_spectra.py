@@ -27,17 +27,19 @@ def spectra(
 def band(
     states: Sequence[Any], estimate: Any, lower: Any, upper: Any, interval: str, ax: Any = None
 ) -> Any:
-    """An estimated spectrum inside its intervals. An unbounded one runs off the top."""
+    """Estimates inside their intervals. An unbounded one runs off the edge."""
     ax, x = axes(ax), np.arange(len(states))
-    top = 1.08 * max(np.max(estimate), np.max(upper, where=np.isfinite(upper), initial=0.0)) or 1.0
-    upper = np.minimum(upper, top)
+    every = np.concatenate([[0.0], estimate, lower, upper])
+    bottom, top = 1.08 * every[np.isfinite(every)].min(), 1.08 * every[np.isfinite(every)].max()
+    top = top if top > bottom else 1.0
+    lower, upper = np.maximum(lower, bottom), np.minimum(upper, top)
     if len(states) <= MOST_BARS:
         ax.vlines(x, lower, upper, linewidth=9, alpha=0.35, label=interval)
         ax.plot(x, estimate, "o", markersize=5, clip_on=False, label="estimate")
     else:
         ax.fill_between(x, lower, upper, step="mid", alpha=0.3, linewidth=0, label=interval)
         ax.step(x, estimate, where="mid", label="estimate")
-    ax.set(xlim=(-0.5, len(states) - 0.5), ylim=(0, top))
+    ax.set(xlim=(-0.5, len(states) - 0.5), ylim=(bottom, top))
     return _finished(ax, states, "amount")
 
 

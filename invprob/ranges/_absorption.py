@@ -8,10 +8,10 @@ import numpy as np
 
 from invprob._evolve.absorption import absorption
 from invprob._evolve.action import propagator, pull
-from invprob._inverse.readings import as_level
 from invprob._model.arrays import checked, is_traced
 from invprob._model.errors import ImpossibleError, InputError, LimitError
 from invprob._model.generator import as_generator
+from invprob._model.levels import as_level
 from invprob._model.spectra import as_spectrum
 from invprob.ranges._histogram import (
     MOST_LINES,

@@ -1,5 +1,6 @@
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 
@@ -37,6 +38,24 @@ def test_the_band_shows_the_intervals():
     result = ip.recover(Q, P, 0.05, noise=ip.Gaussian(relative=0.02))
     ends = np.array(result.plot().collections[0].get_segments())[:, :, 1]
     np.testing.assert_allclose(ends.T, [result.lower, result.upper])
+
+
+def test_predictions_bounds_and_refinements_show_their_intervals():
+    counts = pd.DataFrame([[80, 20], [10, 90]], STATES[:2], STATES[:2])
+    moves = ip.fit.counts(counts).transition(1.0)
+    bounds = ip.mixtures.fit_poisson([0, 1, 2], [50, 30, 12]).cdf([0.5, 1.0])
+    signed = ip.kernels.Refinement(
+        np.array([-2.0, 1.0]), np.array([0.5, 0.1]), np.array([-2.2, 1.0]), 2.0
+    )
+    for result, expected in [
+        (moves, moves.to_frame()[["lower", "upper"]]),
+        (bounds, np.transpose([bounds.lower, bounds.upper])),
+        (signed, [[-2.5, -1.5], [0.9, 1.1]]),
+    ]:
+        ax = result.plot()
+        np.testing.assert_allclose(np.array(ax.collections[0].get_segments())[:, :, 1], expected)
+        assert ax.get_ylim()[0] <= np.min(np.asarray(expected))
+        ax.figure.canvas.draw()
 
 
 def test_what_has_no_picture_is_refused():
