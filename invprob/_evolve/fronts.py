@@ -163,8 +163,8 @@ def _eliminate(rates: Any, leak: np.ndarray, levels: list[Level]) -> Iterator[_S
     for d, level in reversed(list(enumerate(levels))):
         fronts, edges = _Fronts(level, n), np.flatnonzero(edge_depth == d)
         home = front[first[edges]]
-        ends = (fronts.places(home, end[edges]) for end in (rates.row, rates.col))
-        fronts.add(home, *ends, rates.data[edges])
+        rows, columns = (fronts.places(home, end[edges]) for end in (rates.row, rates.col))
+        fronts.add(home, rows, columns, rates.data[edges])
         while handed_up:
             parent, border, rest = handed_up.pop()
             places = fronts.places(parent[:, None], border)

@@ -62,10 +62,9 @@ class Powers:
         steps = jumps / dense.JUMPS_PER_STEP if inverse else (jumps + self.n) / self.jumps_per_step
         count = math.frexp(steps)[1] if steps > 1 else 0
         step = self.rate * t / 2**count
-        if single := type(t) is float:
-            product, weights = np.ndarray.dot, np.power(step, self.orders)
-        else:
-            product, weights = np.matmul, step[..., None] ** self.orders
+        single = type(t) is float
+        product: Any = np.ndarray.dot if single else np.matmul
+        weights = np.power(step if single else step[..., None], self.orders)
         weights *= self.factors[inverse]
         matrix = weights.dot(self.table).reshape(*(() if single else t.shape), size, size)
         for left in range(count, 0, -1):
@@ -95,7 +94,7 @@ def tabled(Q: Any, t: Any, inverse: bool = False) -> np.ndarray | None:
     t = float(t)
     if type(Q) is not Schedule:
         powers = _powers_of(Q)
-        return powers and powers.at(t, t, bool(inverse))
+        return None if powers is None else powers.at(t, t, bool(inverse))
     if inverse or not is_plain(Q.durations, 1):
         return None
     total = None
@@ -113,7 +112,7 @@ def tabled_times(G: Generator, t: Any, inverse: bool) -> np.ndarray | None:
     if t.ndim == 0:
         return tabled(G, float(t), inverse)
     powers = _powers_of(G) if t.min() >= 0 else None
-    return powers and powers.at(t, float(t.max()), bool(inverse))
+    return None if powers is None else powers.at(t, float(t.max()), bool(inverse))
 
 
 def _powers_of(Q: Any) -> Powers | None:

@@ -5,6 +5,7 @@ subtraction. A row that loss would take below the range of float64 is kept as a 
 logarithm of its size, since an origin may be as large as it needs to be.
 """
 
+from collections.abc import Hashable
 from math import exp, floor, frexp, ldexp
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from invprob._model.storage import Dense
 # A row this small is rescaled, which leaves its entries 200 more digits of range.
 _FAINT = 1e-100
 _EXTREME = 1e150
-_RUNG_BYTES = 1.5e9
+_RUNG_BYTES, _PRODUCT_BYTES = 1.5e9, 1e8
 # The lowest rung holds about this many jumps of the fastest state.
 _JUMPS = 1 / 32
 # The most terms in the series for less than a step: 1 / 20! is below rounding.
@@ -68,6 +69,8 @@ class Ladder:
         # The first `_known` powers of (Q + λI) h. Memory that is not written is not taken.
         self._powers, self._known = np.empty((_TERMS, *rates.shape)), 2
         self._powers[:2] = np.eye(len(loss)), (rates + np.diag(self.fastest - exits)) * self.step
+        self._products: dict[Hashable, Rows] = {}
+        self._room = _PRODUCT_BYTES
         self._rungs: dict[int, tuple[np.ndarray, Rows]] = {}
 
     def rows(self, tau: float, which: np.ndarray | None = None) -> Rows:
@@ -117,10 +120,16 @@ class Ladder:
         return self._product(whole, which).then(self._direct(tau - whole * self.step), self.lossy)
 
     def _product(self, whole: int, which: np.ndarray | None) -> Rows:
-        levels = [k for k, bit in enumerate(reversed(bin(whole))) if bit == "1"]
-        rows = self._rung(levels.pop())[1].take(which)
-        for level in levels:
-            rows = rows.then(self._rung(level)[1], self.lossy)
+        """The rows after `whole` steps. Nearby times share the products of their high digits."""
+        key = whole, None if which is None else (which.dtype.char, which.tobytes())
+        if (rows := self._products.get(key)) is None:
+            lowest = whole & -whole
+            rung = self._rung(lowest.bit_length() - 1)[1]
+            if whole == lowest:
+                return rung.take(which)
+            rows = self._product(whole - lowest, which).then(rung, self.lossy)
+            if self._room > rows.shapes.nbytes:
+                self._products[key], self._room = rows, self._room - rows.shapes.nbytes
         return rows
 
     def _direct(self, tau: float) -> Rows:

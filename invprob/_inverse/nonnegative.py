@@ -6,6 +6,7 @@ cheap.
 """
 
 from math import sqrt
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from invprob._model.errors import AccuracyError, InputError
 
 # Below this many columns one solve over all of them is quicker than growing a working set.
 _FEW_COLUMNS = 100
+# Up to this many are likely all to be used.
+_HANDFUL = 6
+# SciPy's and NumPy's BLAS threads get in each other's way, so larger work stays with NumPy's.
+_SMALL = 2000
 _STUCK = "The nonnegative fit did not converge; merge states that look alike."
 _JOINING, _MAX_ROUNDS = 24, 500
 
@@ -36,11 +41,22 @@ def least_squares(
     few = start is None or A.shape[1] <= _FEW_COLUMNS
     A, b = A / scale, b / size
     if A.shape[1] == 1:
-        x = max(b @ A[:, 0], 0.0) / max(A[:, 0] @ A[:, 0], 1.0)
-    else:
+        x: Any = max(b.dot(A[:, 0]), 0.0) / max(A[:, 0].dot(A[:, 0]), 1.0)
+    elif (x := _unconstrained(A, b)) is None:
         x = _solve(A, b, np.ones(A.shape[1], bool) if few else np.asarray(start) > 0, enough / size)
     with np.errstate(over="ignore"):
         return x * size / scale
+
+
+def _unconstrained(A: np.ndarray, b: np.ndarray) -> np.ndarray | None:
+    """The plain least squares of a few columns, if it is clearly positive and so the answer."""
+    from scipy.linalg.lapack import dgels
+
+    if A.shape[1] > min(_HANDFUL, len(b)) or A.size > _SMALL:
+        return None
+    _, x, singular = dgels(A, b)
+    x = x[: A.shape[1]]
+    return x if not singular and all(1e-9 < amount < 1e9 for amount in x.tolist()) else None
 
 
 def _solve(A: np.ndarray, b: np.ndarray, working: np.ndarray, enough: float) -> np.ndarray:
@@ -124,8 +140,7 @@ def orthonormal(columns: np.ndarray) -> np.ndarray:
     """An orthonormal basis of the span of independent columns."""
     from scipy.linalg.lapack import dgeqrf, dorgqr
 
-    if columns.size > 2000:
-        # SciPy's and NumPy's BLAS threads get in each other's way, so large work stays with one.
+    if columns.size > _SMALL:
         return np.linalg.qr(columns)[0]
     if columns.shape[1] > 1:
         # These two take a quarter of the time of `qr` on the small matrices of a search.

@@ -50,7 +50,7 @@ def finding(
 
 def limiting_state(search: Search, held: Estimate) -> int:
     """The empty state of which a little more today would raise the age the most."""
-    empty = np.setdiff1d(np.arange(search.past.n), held.trial.occupied, assume_unique=True)
+    empty = np.delete(np.arange(search.past.n), held.trial.occupied)
     if len(empty) <= 1:
         return int(empty[0]) if len(empty) else -1
     today = search.readings.seen(np.eye(search.past.n)[empty])

@@ -60,7 +60,7 @@ class Origins:
             if len(free) + 2 > min(n, len(held.slope)):
                 break
             signals, scores = self._signals(held)
-            gains = column_gains(signals, np.isin(np.arange(n + 1), [*free, n]), scores)
+            gains = column_gains(signals, np.bincount([*free, n]) > 0, scores)
             if not gains.max() > self._significant:
                 break
             wider = self._search.hold(np.sort([*free, gains.argmax()]), held.tau)
