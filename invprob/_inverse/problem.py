@@ -83,11 +83,15 @@ def as_problem(Q: Any, p: Any, noise: Any) -> Problem:
     if noise is not None:
         noise, data, channels = as_noise(noise).bind(p, process.states, process.n)
         states = process.states or (channels if noise.response is None else None)
-        return Problem.of(process=process, data=data, noise=noise, states=states, channels=channels)
+        return Problem._unchecked(
+            process=process, data=data, noise=noise, states=states, channels=channels
+        )
     data, states = aligned(p, process.states, process.n, "p")
     # The dust stays, as it shows how rough the spectrum is; this only carries NaN over.
     data = data + 0 * checked_spectrum(data, states)
-    return Problem.of(process=process, data=data, noise=None, states=states, channels=states)
+    return Problem._unchecked(
+        process=process, data=data, noise=None, states=states, channels=states
+    )
 
 
 def require_fit_size(n: int, known: str) -> None:

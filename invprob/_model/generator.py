@@ -198,7 +198,7 @@ def assemble(
     rates: Storage, loss: Array, states: States = None, grid_error: GridError | None = None
 ) -> Generator:
     """A generator from parts that are known to be valid. `loss` has shape (*batch, n)."""
-    return Generator.of(rates=rates, loss=loss, states=states, grid_error=grid_error)
+    return Generator._unchecked(rates=rates, loss=loss, states=states, grid_error=grid_error)
 
 
 def as_generator(Q: Any) -> Generator:

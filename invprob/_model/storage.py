@@ -111,7 +111,7 @@ class Dense(Storage):
         return sources, targets, self.values[..., sources, targets]
 
     def layout(self, *directions: bool) -> Layout:
-        return Full.of(n=self.n)
+        return Full._unchecked(n=self.n)
 
     def scale_rows(self, v: Array) -> "Dense":
         return Dense(self.values * v[..., None])
@@ -189,7 +189,7 @@ class Sparse(Storage):
         if not isinstance(layout, Edges):
             return layout
         push, pull = (_table(self.pattern, d) if d in directions else None for d in (False, True))
-        return Edges.of(
+        return Edges._unchecked(
             n=self.n, sources=layout.sources, targets=layout.targets, tables=(push, pull)
         )
 
@@ -244,8 +244,8 @@ def from_scipy(matrix: Any) -> tuple[Storage, np.ndarray]:
     if _fills_diagonals(n, offsets, count):
         values = np.concatenate([diagonal[:0], *map(matrix.diagonal, offsets)])
         if np.count_nonzero(values) == count:
-            layout = Diagonals.of(n=n, offsets=tuple(offsets.tolist()))
-            return Sparse.of(values=values, pattern=Pattern(layout)), diagonal
+            layout = Diagonals._unchecked(n=n, offsets=tuple(offsets.tolist()))
+            return Sparse._unchecked(values=values, pattern=Pattern(layout)), diagonal
     entries = matrix.tocsr().tocoo(copy=False)
     off = entries.row != entries.col
     return from_edges(n, entries.row[off], entries.col[off], entries.data[off]), diagonal

@@ -11,7 +11,7 @@ class Tree(eqx.Module):
     __getattribute__ = object.__getattribute__
 
     @classmethod
-    def of(cls, **fields: Any) -> Self:
+    def _unchecked(cls, **fields: Any) -> Self:
         """A module of the given fields, without the checks that cost 5 µs in the constructor."""
         module = object.__new__(cls)
         module._hold(**fields)
