@@ -14,6 +14,7 @@ from invprob._evolve.derivatives import Rule, apply
 from invprob._evolve.powers import tabled_times
 from invprob._evolve.undoing import Inverse
 from invprob._model.arrays import Array, is_traced, namespace
+from invprob._model.cores import on_all_cores
 from invprob._model.errors import LimitError
 from invprob._model.generator import Generator
 from invprob._model.layouts import Layout
@@ -36,7 +37,8 @@ def propagator(
             return matrix
         if _stays_on_host(rates := _matrix(G), G.loss, t):
             return dense.exponential(rates, G.loss, t, inverse)
-        return _propagator(rates, G.loss, t, inverse)
+        arguments = rates, G.loss, t, inverse
+        return on_all_cores(_propagator, arguments, (G.batch, G.batch, t.shape, ()), G.n)
     factors = [propagator(piece, span, inverse) for piece, span in G.spans(start, t)]
     total = factors[0]
     for factor in factors[1:]:
@@ -116,7 +118,10 @@ def _act(G: Generator, x: Array, t: Array, pulls: bool, inverse: bool, entrywise
     if tiny or (n <= dense.SMALL_STATES and t.size <= 2 * math.prod(G.batch)):
         rates = _matrix(G)
         if not _stays_on_host(rates, G.loss, t):
-            return _by_propagator(rates, G.loss, x, t, pulls, inverse)
+            # One propagator for many vectors is one large product, which XLA shares out itself.
+            batches = G.batch, G.batch, x.shape[:-1], t.shape, (), ()
+            arguments, each = (rates, G.loss, x, t, pulls, inverse), n if G.batch or t.ndim else 0
+            return on_all_cores(_by_propagator, arguments, batches, each)
         with np.errstate(over="ignore", invalid="ignore"):
             return _times(dense.exponential(rates, G.loss, t, inverse), x, pulls)
     values = G.rates.values

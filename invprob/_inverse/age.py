@@ -15,6 +15,7 @@ from invprob._inverse.ages.solve import fast_route, find
 from invprob._inverse.problem import FIT_STATES, Problem, as_problem, require_fit_size
 from invprob._inverse.readings import allowed_misfit
 from invprob._model.arrays import Array, is_pandas, is_traced, real_array
+from invprob._model.cores import on_all_cores
 from invprob._model.generator import Generator
 from invprob._model.host import on_device
 from invprob._model.labels import like_input
@@ -43,8 +44,8 @@ def age(Q: Any, p: Any, *, noise: Any = None, level: float = 0.95, rate_sigma: A
     """
     level, marched = as_level(level), None
     if noise is None and rate_sigma is None and (plain := _plain(Q, p)) is not None:
-        quick, decided = _quick_age(*plain)
-        if not is_traced(decided) and decided:
+        quick, decided = _quick_age(*plain) if plain[1].ndim != 2 else _quick_ages(*plain)
+        if not is_traced(decided) and np.asarray(decided).all():
             return quick
         marched = quick.tau, quick.origin, quick.state_code, quick.status_code
     problem = as_problem(Q, p, noise)
@@ -89,7 +90,16 @@ def _quick_age(Q: Any, p: Array) -> tuple[Age, Array]:
     states = getattr(Q, "states", None)
     labels: dict[str, Any] = {"states": states, "channels": states}
     quick = Age(tau, origin, state, status, tau, tau, question=question, **labels)
-    return quick, (status != Status.UNDECIDED).all()
+    return quick, status != Status.UNDECIDED
+
+
+def _quick_ages(Q: Any, p: Array) -> tuple[Age, Array]:
+    """`_quick_age` for rows of spectra."""
+    shape = (*Q.batch, Q.n, Q.n) if isinstance(Q, Generator) else Q.shape
+    if shape[-2:] != 2 * p.shape[1:]:  # The refusal should name the whole shapes.
+        return _quick_age(Q, p)
+    ages, decided = on_all_cores(_quick_age, (Q, p), (shape[:-2], p.shape[:1]), p.shape[1])
+    return on_device(ages) if isinstance(decided, np.ndarray) else ages, decided
 
 
 def _plain(Q: Any, p: Any) -> tuple[Any, Array] | None:
