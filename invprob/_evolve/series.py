@@ -10,7 +10,7 @@ Here `x` is (vectors, n), `t` is (vectors or 1, times), and results are (vectors
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -149,16 +149,15 @@ class _Summation:
         run, k = self.run, state.k
         step = partial(run.step, self.chain, pulls=run.pulls)
 
-        def one(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            x = step(carry[0])
+        def row(j: Array, carry: tuple[Array, Array], move: Any = step) -> tuple[Array, Array]:
+            x = move(carry[0])
             return x, jax.lax.dynamic_update_index_in_dim(carry[1], run.unwrap(x), j, 1)
 
         def two(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return one(2 * j + 1, one(2 * j, carry))
+            return row(2 * j + 1, row(2 * j, carry))
 
-        def apart(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            x = jax.lax.fori_loop(0, stride // 2, lambda _, x: step(step(x)), carry[0])
-            return x, jax.lax.dynamic_update_index_in_dim(carry[1], run.unwrap(x), j, 1)
+        def leap(x: Array) -> Array:
+            return jax.lax.fori_loop(0, stride // 2, lambda _, x: step(step(x)), x)
 
         stride: Array = 1
         if self.skips:
@@ -172,7 +171,9 @@ class _Summation:
             0, (stride == 1) * (rows + 1) // 2, two, (state.x, state.powers)
         )
         if self.skips:
-            x, powers = jax.lax.fori_loop(0, (stride > 1) * rows, apart, (x, powers))
+            x, powers = jax.lax.fori_loop(
+                0, (stride > 1) * rows, partial(row, move=leap), (x, powers)
+            )
         end = k + stride * self.length
         due = (self.starts <= end) & (k < state.stops)
         order = jnp.argsort(~due) if len(due) > 1 else jnp.zeros(1, int)

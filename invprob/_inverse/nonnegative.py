@@ -33,7 +33,7 @@ def least_squares(
     if A.size == 0:
         return np.zeros(A.shape[1])
     scale, size = np.abs(A).max(0), np.abs(b).max()
-    if not np.maximum.reduce(scale) + size < np.inf:
+    if not np.isfinite(scale.max() + size):
         raise InputError("The fit's data or model hold NaN or infinity; give finite numbers.")
     if size == 0:
         return np.zeros(A.shape[1])

@@ -18,6 +18,8 @@ _Tree = TypeVar("_Tree")
 EPS = float(np.finfo(np.float64).eps)
 TINY = float(np.finfo(np.float64).tiny)
 _FLOAT64 = np.dtype(np.float64)
+# A batch of more items than this is worth laying last in memory.
+_LONG_BATCH = 200
 
 
 def is_traced(*trees: Any) -> bool:
@@ -59,12 +61,12 @@ def matmul(a: Array, b: Array) -> Array:
 
 def batch_last(array: Array, own: int) -> Array:
     """`array`, laid out so that NumPy's loops run along a long batch of short `own` last axes."""
-    many = type(array) is np.ndarray and array.ndim == own + 1 and len(array) > 200
+    many = type(array) is np.ndarray and array.ndim == own + 1 and len(array) > _LONG_BATCH
     return np.asfortranarray(array) if many and array.shape[-1] <= 8 else array
 
 
 def _is_batch_last(array: np.ndarray) -> bool:
-    return array.ndim == 3 and len(array) > 200 and array.strides[0] == array.itemsize
+    return array.ndim == 3 and len(array) > _LONG_BATCH and array.strides[0] == array.itemsize
 
 
 def is_pandas(value: Any) -> bool:

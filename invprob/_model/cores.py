@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from invprob._model.arrays import is_traced
-from invprob._model.host import on_device
+from invprob._model.host import is_inside_jit
 
 # The fewest matrix entries for which a thread pays: about a millisecond of work.
 _ENTRIES_EACH = 40_000
@@ -59,8 +58,7 @@ def on_all_cores(
 
 def _is_on_host(arguments: Any) -> bool:
     plain = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments))
-    # Inside jit even known arguments come out of a compiled function traced.
-    return plain and jax.default_backend() == "cpu" and not is_traced(on_device(0.0))
+    return plain and jax.default_backend() == "cpu" and not is_inside_jit()
 
 
 @lru_cache

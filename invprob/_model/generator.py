@@ -59,10 +59,11 @@ class Generator(Tree):
 
     def __init__(self, Q: Any, *, states: Any = None, lossy: bool = False) -> None:
         if isinstance(Q, Generator):
-            Q = _Parts(Q.rates, Q.loss, as_states(states, Q.n) or Q.states, Q.grid_error)
-        elif not isinstance(Q, _Parts):
-            Q = _from_matrix(Q, states, lossy, columns=False)
-        self.rates, self.loss, self.states, self.grid_error = Q.fields
+            G, states = Q, as_states(states, Q.n) or Q.states
+        else:
+            G = _from_matrix(Q, states, lossy, columns=False)
+            states = G.states
+        self._hold(rates=G.rates, loss=G.loss, states=states, grid_error=G.grid_error)
 
     @staticmethod
     def from_columns(R: Any, *, states: Any = None, lossy: bool = False) -> "Generator":
@@ -70,7 +71,7 @@ class Generator(Tree):
         if not (is_pandas(R) or is_scipy_sparse(R)):
             R = real_array(R, "R")
         Q = R.swapaxes(-1, -2) if R.ndim > 2 else R.T
-        return Generator(_from_matrix(Q, states, lossy, columns=True))
+        return _from_matrix(Q, states, lossy, columns=True)
 
     @staticmethod
     def from_rates(rates: Any, *, states: Any = None, loss: Any = 0.0) -> "Generator":
@@ -187,13 +188,6 @@ class Generator(Tree):
         return f"{head}\n{self.to_frame()}"
 
 
-class _Parts:
-    """The fields of a generator, on their way past the constructor's checks."""
-
-    def __init__(self, *fields: Any) -> None:
-        self.fields = fields
-
-
 def assemble(
     rates: Storage, loss: Array, states: States = None, grid_error: GridError | None = None
 ) -> Generator:
@@ -203,7 +197,7 @@ def assemble(
 
 def as_generator(Q: Any) -> Generator:
     """`Q` if it is a generator, else `Generator(Q)`."""
-    return Q if isinstance(Q, Generator) else assemble(*_from_matrix(Q, None, False, False).fields)
+    return Q if isinstance(Q, Generator) else _from_matrix(Q, None, lossy=False, columns=False)
 
 
 def _stacked(values: list[Any], name: str) -> Array:
@@ -235,15 +229,15 @@ def _from_storage(storage: Storage, loss: Any, states: States) -> Generator:
     return assemble(storage, loss if is_traced(loss) else loss.copy(), states)
 
 
-def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
+def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> Generator:
     if isinstance(Q, Mapping):
         raise InputError("Q is a mapping; use Generator.from_rates for {(source, target): rate}.")
     single = getattr(Q, "dtype", None) == np.float32
     rates, diagonal, states = split_matrix(Q, states, "Q")
-    if is_plain(diagonal, 1) and _is_balanced(rates, diagonal):
-        return _Parts(rates, np.zeros(len(diagonal)), states, None)
-    rates = checked_entries(rates, states, "rate")
     rounding = (4 + rates.n**0.5) * (_SINGLE_EPS if single else EPS)
+    if is_plain(diagonal, 1) and _is_balanced(rates, diagonal, rounding):
+        return assemble(rates, np.zeros(len(diagonal)), states)
+    rates = checked_entries(rates, states, "rate")
     tolerance = max(ROW_TOLERANCE, rounding)
     with np.errstate(over="ignore", invalid="ignore"):
         exits = rates.row_sums()
@@ -260,14 +254,14 @@ def _from_matrix(Q: Any, states: Any, lossy: bool, columns: bool) -> _Parts:
         ok,
         lambda at: _unbalanced(rates, diagonal, deficit, states, at, columns),
     )
-    return _Parts(rates, loss, states, None)
+    return assemble(rates, loss, states)
 
 
-def _is_balanced(rates: Storage, diagonal: np.ndarray) -> bool:
+def _is_balanced(rates: Storage, diagonal: np.ndarray, rounding: float) -> bool:
     """The usual case in a few operations: valid rates whose rows sum to zero, to rounding."""
     with np.errstate(over="ignore", invalid="ignore"):
         exits = rates.row_sums()
-        slack = (4 + len(exits) ** 0.5) * EPS * exits - abs(exits + diagonal)
+        slack = rounding * exits - abs(exits + diagonal)
     # These find a NaN too, and sooner than min() does.
     least = rates.values.item(rates.values.argmin()) if rates.values.size else 0.0
     return bool(least >= 0 and slack.item(slack.argmin()) >= 0)

@@ -46,6 +46,11 @@ def on_device(tree: Any) -> Any:
     return tree
 
 
+def is_inside_jit() -> bool:
+    """Whether even known arguments would come out of a compiled function traced."""
+    return is_traced(on_device(0.0))
+
+
 def _each_row(solve: Callable[..., Any], quiet: bool, needed: Array, *trees: Any) -> Any:
     leaves, structure = jax.tree.flatten(trees[1:])
     leaves, rank = [np.asarray(leaf) for leaf in leaves], np.ndim(needed)

@@ -118,7 +118,7 @@ class Scan:
         self, loglik: Measure, jumps: Measure, theta: np.ndarray, logged: np.ndarray
     ) -> None:
         self._loglik, self._jumps, self._logged = _remembered(loglik), _remembered(jumps), logged
-        self.theta, self._best = theta, np.fmax(loglik(theta), -np.inf)
+        self.theta, self._best = theta, np.fmax(self._loglik(theta), -np.inf)
 
     def run(self, count: int) -> np.ndarray:
         """The best point from scaling the first `count` entries, together and then each alone."""

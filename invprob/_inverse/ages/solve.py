@@ -18,7 +18,7 @@ from invprob._inverse.problem import FIT_STATES, Problem, require_fit_size, too_
 from invprob._model.arrays import EPS, Array, is_traced
 from invprob._model.errors import InputError
 from invprob._model.generator import Generator
-from invprob._model.host import on_device, solve_rows
+from invprob._model.host import is_inside_jit, on_device, solve_rows
 from invprob._model.progress import progress
 from invprob._model.schedule import pieces_of
 
@@ -28,8 +28,7 @@ def find(problem: Problem, level: float, marched: Any = None) -> Finding:
     problem = problem.with_rank(len(batch := problem.batch))
     if problem.noise is not None:
         require_fit_size(problem.process.n, "Without noise= the paper's root may still be found.")
-    # Inside jit even known arguments come out of a compiled function traced.
-    if is_traced(problem, on_device(0.0)):
+    if is_traced(problem) or is_inside_jit():
         return _traced(on_device(problem), level, batch)
     return _find(problem, level, batch, marched)
 
