@@ -123,13 +123,19 @@ def checked(
     Where it is traced, `value` and its derivatives are NaN wherever `ok` (broadcast) is false.
     """
     if isinstance(ok, jax.core.Tracer):
-        # The product spoils derivatives; the sum is for masks, whose products XLA makes selections.
-        return value * jnp.where(ok, 1.0, jnp.nan) + jnp.where(ok, 0.0, jnp.nan)
+        return nan_unless(value, ok)
     if not (ok if isinstance(ok, jax.Array) else np.asarray(ok)).all():
         first = np.unravel_index(np.argmin(np.asarray(ok)), np.shape(ok))
         refusal = explain(tuple(int(i) for i in first))
         raise error(refusal) if isinstance(refusal, str) else error(*refusal)
     return value
+
+
+@jax.jit
+def nan_unless(value: Array, ok: Array) -> Array:
+    """`value`, or NaN where `ok` is false. As one named call, it can be found in a jaxpr."""
+    # The product spoils derivatives; the sum is for masks, whose products XLA makes selections.
+    return value * jnp.where(ok, 1.0, jnp.nan) + jnp.where(ok, 0.0, jnp.nan)
 
 
 def batch_shape(**shapes: tuple[int, ...]) -> tuple[int, ...]:

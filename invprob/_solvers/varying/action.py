@@ -11,8 +11,8 @@ from invprob._model.arrays import Array, ArrayLike, constant, is_traced, namespa
 from invprob._model.backend import compiled, while_loop
 from invprob._model.errors import LimitError
 from invprob._solvers.expm.autodiff import apply
+from invprob._solvers.varying.program import Program
 from invprob._solvers.varying.resolved import Resolved, resolved
-from invprob._solvers.varying.sources import Program
 from invprob._solvers.varying.stepping import Crossing, Mode, Stretch, costs
 
 # Up to this many states, following each small entry costs little. It is followed to 10**-depth.

@@ -140,7 +140,6 @@ def _dense(layout: Layout, D: np.ndarray, values: Array, exits: Array, pulls: bo
 def _sparse(layout: Layout, D: np.ndarray, values: Array, exits: Array, pulls: bool) -> Solve:
     """A banded factorisation if the states can be ordered so, else a general one. On NumPy only."""
     from scipy import sparse
-    from scipy.linalg import lapack
 
     n, s = layout.n, len(D)
     sources: Array
@@ -152,12 +151,13 @@ def _sparse(layout: Layout, D: np.ndarray, values: Array, exits: Array, pulls: b
         rates = values[:, sources, targets]
     else:
         (sources, targets), rates = layout.ends(), values
-    order = place = np.arange(n)
+    order: Any = slice(None)
+    place, rows, columns = order, *(sources, targets)[:: 1 if pulls else -1]
     if np.abs(sources - targets).max(initial=0) > 2:
         links = sparse.csr_array((np.ones(len(sources)), (sources, targets)), (n, n))
         order = sparse.csgraph.reverse_cuthill_mckee(links)
         place = np.argsort(order)
-    rows, columns = (place[ends] for ends in (sources, targets)[:: 1 if pulls else -1])
+        rows, columns = place[rows], place[columns]
     band, stage = s * int(abs(rows - columns).max(initial=1)), np.arange(s)
     diagonal = exits[:, order].T
     solve: Solve
@@ -167,17 +167,28 @@ def _sparse(layout: Layout, D: np.ndarray, values: Array, exits: Array, pulls: b
         matrix = matrix - sparse.coo_array((rates.ravel(), ends), matrix.shape)
         solve = sparse.linalg.splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0.01).solve
     else:
-        # LAPACK keeps entry (i, j) at [j, 2 * band + i - j].
-        stored = np.zeros((n, s, 3 * band + 1))
-        for j in stage:
-            stored[:, j, 2 * band - j : 2 * band - j + s] = D[:, j]
-        stored[:, :, 2 * band] += diagonal
-        stored[columns, :, 2 * band + s * (rows - columns)] = -rates.T
-        factors, pivots, _ = lapack.dgbtrf(stored.reshape(n * s, -1).T, band, band, overwrite_ab=1)
-        solve = lambda right: lapack.dgbtrs(factors, band, band, right, pivots)[0]  # noqa: E731
+        solve = _banded(D, diagonal, rates, (rows, columns), band)
 
     def solve_stages(right: Array) -> Array:
         found = solve(right[..., order].swapaxes(1, 2).reshape(-1, n * s).T)
         return found.T.reshape(-1, n, s).swapaxes(1, 2)[..., place]
 
     return solve_stages
+
+
+def _banded(
+    D: np.ndarray, exits: Array, rates: Array, ends: tuple[Array, Array], band: int
+) -> Solve:
+    """LAPACK's factorisation, given `exits` (states, stages) and `rates` (stages, edges)."""
+    from scipy.linalg import lapack
+
+    (n, s), (rows, columns), height = exits.shape, ends, 3 * band + 1
+    # LAPACK keeps entry (i, j) at [j, 2 * band + i - j].
+    block = np.zeros((s, height))
+    for j in range(s):
+        block[j, 2 * band - j : 2 * band - j + s] = D[:, j]
+    stored = np.tile(block, (n, 1, 1))
+    stored[:, :, 2 * band] += exits
+    stored[columns, :, 2 * band + s * (rows - columns)] = -rates.T
+    factors, pivots, _ = lapack.dgbtrf(stored.reshape(n * s, -1).T, band, band, overwrite_ab=1)
+    return lambda right: lapack.dgbtrs(factors, band, band, right, pivots)[0]

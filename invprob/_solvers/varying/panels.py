@@ -43,13 +43,6 @@ class Panels(NamedTuple):
     missed: Any
 
 
-def is_polynomial(table: Array) -> bool:
-    """Whether the series of every rate in a table (panels, nodes, ...) has died away by its end."""
-    samples = table.reshape(*table.shape[:2], -1)
-    last_terms = abs(_trial_points(0)[2][-2:] @ samples).max(1)
-    return bool((last_terms <= 10 * _OF_ITSELF * samples.mean(1)).all())
-
-
 @cache
 def _trial_points(checks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The shares of a panel to sample, the checks' weights, and the upper half of a series."""

@@ -19,8 +19,9 @@ from invprob._model.moving_steps import guarded
 from invprob._model.process import Process, Spans, TimeDependent, stacked
 from invprob._model.storage import Storage, from_edges
 from invprob._model.varying import Varying
-from invprob._solvers.varying.panels import MOST_MISSED, Panels, find_panels, is_polynomial
-from invprob._solvers.varying.sources import NODE_COUNT, Program, Table, nodes
+from invprob._solvers.varying.panels import MOST_MISSED, Panels, find_panels
+from invprob._solvers.varying.program import Program
+from invprob._solvers.varying.sources import NODE_COUNT, Table, nodes
 
 # The most panels in one call. A period of a sine takes one or two, and a hidden jump forty.
 MOST_PANELS = 8192
@@ -28,7 +29,7 @@ MOST_PANELS = 8192
 _TABLE_ENTRIES = 2.5e8
 # Under jit a table is filled whether it is needed or not, so it gets this many numbers and panels.
 _TRACED_ENTRIES, _TRACED_PANELS = 4e6, 256
-# Past this many stored rates, the search keeps no samples, and a gradient makes no table.
+# Past this many stored rates, running the program is quicker than reading a table.
 _MOST_TABULATED = 50_000
 # Up to this many, sampling costs so little that a finer search for pulses is made.
 _CHEAP_SIZE = 2000
@@ -175,15 +176,11 @@ def _resolved(
         edges = guarded(edges, sampled, "the rates", "Give the time of that step in breaks=.")
     end = process.start + 0.0 if process.end is None else process.end
     template = assemble(structure, np.zeros(G.n), G.states, G.grid_error, G.grid)
-    direct = Resolved((template,), program, edges, fastest, process.start, end)
-    if is_direct and (is_traced(direct) or 4 * len(fastest) > _room(size) + 4):
-        return direct
+    if is_direct:
+        return Resolved((template,), program, edges, fastest, process.start, end)
     values, loss = _at_nodes(program, edges)
     if not is_traced(values, loss):
         values, loss = np.asarray(values), np.asarray(loss)
-    # Smooth sums do not prove that each rate is smooth, which a table needs and a program does not.
-    if is_direct and not (is_polynomial(values) and is_polynomial(loss)):
-        return direct
     generators = assemble(structure.with_values(values), loss)
     return _from_table(generators, edges, process.start, end, process)
 
@@ -300,14 +297,16 @@ def _following(edges: Array, breaks: Array) -> Array:
 def _features(program: Program, layout: Layout, summed: bool, times: Array) -> tuple[Array, Array]:
     """The numbers that must be smooth, at each of the `times`; and the fastest exit rate."""
 
-    def at(t: Array) -> tuple[Array, Array]:
-        values, loss = program(t)
+    read, positions = program.reader(times, True), np.arange(len(times))
+
+    def at(j: Array) -> tuple[Array, Array]:
+        values, loss = read(j)
         parts = [values.ravel(), loss]
         if summed:
             parts = [_weighted_sums(part) for part in parts]
         return jnp.concatenate(parts), (layout.row_sums(values) + loss).max()
 
-    rates, fastest = jax.lax.map(at, times) if summed else jax.vmap(at)(times)
+    rates, fastest = jax.lax.map(at, positions) if summed else jax.vmap(at)(positions)
     return rates, fastest.max()
 
 
@@ -318,7 +317,7 @@ def _at_edges(program: Program, layout: Layout, edges: Array) -> Array:
 def _weighted_sums(values: Array) -> Array:
     """Means over blocks. The weights differ, so that one rate's rise hides no other's fall."""
     rows = jnp.pad(values, (0, -len(values) % _SUMS)).reshape(_SUMS, -1)
-    return (rows * (1 + np.sqrt(np.arange(rows.shape[1])) % 1)).mean(-1)
+    return rows @ ((1 + np.sqrt(np.arange(rows.shape[1])) % 1) / rows.shape[1])
 
 
 @compiled

@@ -1,20 +1,14 @@
-"""Rates as data: a table of polynomials in time, or the traced program of the user's function.
+"""Rates as a table of polynomials in time, which NumPy can read too, and so a callback."""
 
-Both are pytrees of arrays with no closure, so they can be differentiated and compiled once. Only a
-table can also be read on NumPy, and so behind a callback.
-"""
-
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from invprob._model.arrays import EPS, Array, constant, is_traced, namespace
+from invprob._model.arrays import EPS, Array, namespace
 from invprob._model.generator import Generator, assemble
 from invprob._model.storage import Storage
 
@@ -72,86 +66,14 @@ class Table:
         flat = weights @ values.reshape(count, -1)
         return flat.reshape(len(times), *values.shape[1:]), weights @ loss
 
+    def sampler(
+        self, k: Any, low: Array, high: Array, times: Array
+    ) -> Callable[[Any], tuple[Array, Array]]:
+        """A function from a position in `times` to the `sample` there."""
+        # One product reads the table for all the times.
+        values, loss = self.sample(k, low, high, times)
+        return lambda j: (values[j], loss[j])
+
     def generators(self, like: Storage) -> Generator:
         """The generators at all the nodes, as a batch."""
         return assemble(like.with_values(self.values), self.loss)
-
-
-class _Code:
-    """A jaxpr that compares by content, so that tracing a function again compiles nothing new."""
-
-    def __init__(self, jaxpr: Any) -> None:
-        numbers: dict[Any, int] = {}
-
-        def atoms(variables: Any) -> Hashable:
-            return tuple(
-                (np.asarray(v.val).tobytes(), v.aval)
-                if isinstance(v, core.Literal)
-                else (numbers.setdefault(v, len(numbers)), v.aval)
-                for v in variables
-            )
-
-        inputs = atoms([*jaxpr.constvars, *jaxpr.invars])
-        steps = tuple(
-            (step.primitive, tuple(step.params.items()), atoms(step.invars), atoms(step.outvars))
-            for step in jaxpr.eqns
-        )
-        self.jaxpr, self._key = jaxpr, (inputs, steps, atoms(jaxpr.outvars))
-        self._hash = hash(self._key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Code) and self._key == other._key
-
-
-def _hoisted(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
-    """`jaxpr` with its float literals as constants, so that other values share its compilation."""
-    numbers: dict[Any, np.ndarray] = {}
-
-    def operand(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or atom.aval.dtype != np.float64:  # type: ignore[attr-defined]
-            return atom
-        numbers[variable := core.Var(atom.aval)] = np.asarray(atom.val)
-        return variable
-
-    steps = [step.replace(invars=[*map(operand, step.invars)]) for step in jaxpr.eqns]
-    return jaxpr.replace(constvars=[*jaxpr.constvars, *numbers], eqns=steps), [*numbers.values()]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Program:
-    """A function from a time to the stored rates and the loss, with all that it closed over."""
-
-    constants: tuple[Array, ...]
-    code: _Code = field(metadata={"static": True})
-
-    @staticmethod
-    def of(function: Callable[[Array], Generator]) -> tuple["Program", Storage]:
-        """The program of a function that gives a generator, and the structure of its rates."""
-        structure = []
-
-        def parts(t: Array) -> tuple[Array, Array]:
-            G = function(t)
-            structure.append(G.rates.with_values(np.broadcast_to(0.0, G.rates.values.shape)))
-            return G.rates.values, G.loss
-
-        closed = jax.make_jaxpr(parts)(jax.ShapeDtypeStruct((), np.float64))
-        jaxpr, numbers = (closed.jaxpr, []) if is_traced(closed.consts) else _hoisted(closed.jaxpr)
-        constants = (x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
-        return Program((*constants, *numbers), _Code(jaxpr)), structure[0]
-
-    def __call__(self, t: Array) -> tuple[Array, Array]:
-        values, loss = core.jaxpr_as_fun(core.ClosedJaxpr(self.code.jaxpr, self.constants))(t)
-        return jnp.asarray(values), jnp.asarray(loss)
-
-    def sample(self, k: Any, low: Array, high: Array, times: Array) -> tuple[Array, Array]:
-        """As `Table.sample`."""
-        low, high, known = constant((low, high, times))
-        inside = jnp.clip(known, low + margin(low, high), high - margin(low, high))
-        times = inside + (times - known)
-        if len(times) == 1:
-            return jax.tree.map(lambda part: part[None], self(times[0]))
-        return jax.vmap(self)(times)

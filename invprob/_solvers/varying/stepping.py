@@ -18,12 +18,16 @@ from invprob._model.layouts import Diagonals, Full, Layout
 from invprob._solvers.expm.autodiff import Rule, Wanted, branch, visit_in_reverse
 from invprob._solvers.varying.collocation import DENSE_STATES, change, implicit_step, radau
 from invprob._solvers.varying.panels import set_at
-from invprob._solvers.varying.sources import Program, Table
+from invprob._solvers.varying.program import Program
+from invprob._solvers.varying.sources import Table
 
 # An implicit step is checked against one of fewer stages, whose error is many times larger.
 _STAGES, _CHECK_STAGES = 7, 6
 # The estimated error of an implicit and of an explicit step, as a share of the mass.
 _IMPLICIT_TOLERANCE, _EXPLICIT_TOLERANCE = 3e-11, 2e-12
+# No age is found from the propagators of more states than this, so they need only what `forward`
+# promises. Their explicit steps share this estimated error, which is ten times the true or more.
+_MOST_PRECISE_STATES, _SHARED_TOLERANCE = 2000, 4e-9
 # Large systems take up to this many implicit steps before a check. The errors of the first steps
 # in a stiff transient are damped by the later ones, so the transient need not be followed.
 _MOST_UNCHECKED = 12
@@ -74,11 +78,16 @@ class _Place(NamedTuple):
     step: Any
 
 
+def _explicit_steps(jumps: Array) -> Array:
+    """Roughly the steps across a panel: ten to follow its rates, and more to be stable."""
+    return 10 + jumps / _STABLE_JUMPS
+
+
 def costs(layout: Layout, vectors: int, jumps: Array, on_numpy: bool) -> tuple[Array, float]:
     """Roughly the nanoseconds for a panel of this many `jumps`, by explicit and implicit steps."""
     n, s = layout.n, _STAGES
     stage = (1e5 if on_numpy else 5e3) + vectors * (8 * layout.cost + 10 * n)
-    explicit = 12 * (10 + jumps / _STABLE_JUMPS) * stage
+    explicit = 12 * _explicit_steps(jumps) * stage
     band = n / 4 if isinstance(layout, Full) else n**0.5
     if isinstance(layout, Diagonals):
         # The corners of a ring fold into a narrow band.
@@ -102,6 +111,12 @@ class _Walk:
         is_large = stretch.layout.n > DENSE_STATES and mode.depth is None and not mode.inverse
         self.most_unchecked = _MOST_UNCHECKED if is_large else 1
         self.jumps = constant(stretch.fastest) * lengths
+        self.explicit_tolerance = _EXPLICIT_TOLERANCE
+        if stretch.layout.n > _MOST_PRECISE_STATES and mode.depth is None:
+            # Many stretches may follow one another, so the steps are counted on all the panels.
+            widths = xp.diff(edges)
+            steps = (_explicit_steps(constant(stretch.fastest) * widths) * (widths > 0)).sum()
+            self.explicit_tolerance = xp.maximum(_SHARED_TOLERANCE / steps, _EXPLICIT_TOLERANCE)
 
     def panel(self, done: Any) -> tuple[Any, Array, Array]:
         """The next panel, the time at which it is entered, and the signed time spent in it."""
@@ -124,13 +139,16 @@ class _Walk:
         (k, entered, span), layout = self.panel(place.panels), self.stretch.layout
         pulls, h = self.mode.pulls, part * span * (-1 if self.mode.pulls else 1)
 
-        def rates(points: Any) -> tuple[Array, Array]:
+        source = self.stretch.source
+
+        def where(points: Any) -> tuple[Any, Array, Array, Array]:
             times = entered + (place.share + part * points) * span
-            return self.stretch.source.sample(k, self.edges[k], self.edges[k + 1], times)
+            return k, self.edges[k], self.edges[k + 1], times
 
         def one_implicit(j: Any, both: tuple[Array, Array]) -> tuple[Array, Array]:
             orders = (_STAGES, _CHECK_STAGES)[: 1 + check]
-            values, loss = rates(j + np.concatenate([radau(stages)[0] for stages in orders]))
+            points = j + np.concatenate([radau(stages)[0] for stages in orders])
+            values, loss = source.sample(*where(points))
             found = implicit_step(layout, values[:_STAGES], loss[:_STAGES], h, both[0], pulls)
             if not check:
                 return found, both[1]
@@ -146,12 +164,13 @@ class _Walk:
             return found, self.size(found - other, x, found) / (count * _IMPLICIT_TOLERANCE)
 
         def explicit() -> tuple[Array, Array]:
-            found, fifth, third = _explicit_step(layout, rates, h, x, pulls)
+            found, fifth, third = _explicit_step(
+                layout, lambda points: source.sampler(*where(points)), h, x, pulls
+            )
             high, low = (self.size(error, x, found) for error in (fifth, third))
             # Hairer's blend of the two estimates behaves like an error of order 8.
-            return found, high * (
-                high / self.xp.hypot(high + 1e-300, 0.1 * low)
-            ) / _EXPLICIT_TOLERANCE
+            blend = high * (high / self.xp.hypot(high + 1e-300, 0.1 * low))
+            return found, blend / self.explicit_tolerance
 
         return branch(self.is_stiff(k, len(x)), implicit, explicit)
 
@@ -220,19 +239,18 @@ class _Walk:
 
 
 def _explicit_step(
-    layout: Layout, rates: Any, h: Array, x: Array, pulls: bool
+    layout: Layout, sampler: Any, h: Array, x: Array, pulls: bool
 ) -> tuple[Array, ...]:
     """One step of DOP853, and its two estimates of the error."""
     from scipy.integrate import DOP853
 
-    xp = namespace(x, h)
-    # NumPy reads a table once for all the stages, but XLA fuses the rates into each product.
-    together = rates(DOP853.C) if xp is np else None
+    xp, rates = namespace(x, h), sampler(DOP853.C)
 
     def stage(j: Any, slopes: Any) -> Array:
-        sampled = together or rates(xp.asarray(DOP853.C)[j][None])
-        values, loss = (part[j if together else 0] for part in sampled)
-        moved = x + h * xp.tensordot(xp.asarray(DOP853.A)[j], slopes, 1)
+        values, loss = rates(j)
+        # Only the earlier slopes are filled, but a compiled loop cannot take a part of them.
+        used = slice(j if xp is np else None)
+        moved = x + h * xp.tensordot(xp.asarray(DOP853.A)[j, used], slopes[used], 1)
         return set_at(slopes, j, change(layout, values, loss, moved, pulls))
 
     slopes = fori_loop(0, len(DOP853.C), stage, xp.zeros((len(DOP853.C), *x.shape)))
