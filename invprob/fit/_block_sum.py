@@ -24,6 +24,7 @@ from invprob.fit._likelihood import (
     interval_derivatives,
     largest_jump_count,
     sequence_derivatives,
+    sequence_filter,
 )
 from invprob.fit._propagators import STIFF, Plan
 
@@ -71,6 +72,17 @@ class BlockSum:
         """`function(theta, block, model, static)` for each block."""
         rates = self.model.layout.coefficients(theta).rates
         return [function(theta, b, self.model, self.static(rates, b)) for b in self.blocks]
+
+    def filtered(self, theta: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        """The law of the state after each of the `wanted` slots (visits, lanes), lane by lane."""
+        found = []
+        for laws in self._filtered_parts(theta):
+            own, wanted = np.hsplit(wanted, [laws.shape[1]])
+            found.append(laws.swapaxes(0, 1)[own.T])
+        return np.concatenate(found)
+
+    def _filtered_parts(self, theta: np.ndarray) -> Iterable[np.ndarray]:
+        return [law for law, _ in self.each(sequence_filter, theta)]
 
     def derivatives(
         self, theta: np.ndarray, second: bool, every: int = 1
@@ -135,12 +147,16 @@ class BlockSum:
 
     def __getstate__(self) -> dict[str, Any]:
         # Devices cannot be pickled, and another process may have others.
-        kept = {k: v for k, v in vars(self).items() if k not in ("_on_device", "_stacked")}
+        kept = {k: v for k, v in vars(self).items() if not _is_cached(type(self), k)}
         return kept | {"_mesh": None}
 
     def _jump_count(self, rates: Array, block: Block) -> float:
         with np.errstate(over="ignore", invalid="ignore"):
             return float(largest_jump_count(rates, block, self.model.edges))
+
+
+def _is_cached(owner: type, name: str) -> bool:
+    return isinstance(getattr(owner, name, None), functools.cached_property)
 
 
 def _total(work: Callable[[int], list[np.ndarray]], chosen: range) -> list[np.ndarray]:

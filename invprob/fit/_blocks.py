@@ -221,7 +221,8 @@ def sequence_blocks(
     entry, opens, repeated = _windows(first, overlap)
     lengths = np.diff(np.flatnonzero(opens), append=len(entry))
     is_long = np.diff(np.flatnonzero(first), append=len(first)).max() > LONG_RECORD
-    alike = is_long and len(design) == 1 and _evenly_spaced(visits) and not timed.any()
+    may_share = is_long or observation.family is not None
+    alike = may_share and len(design) == 1 and _evenly_spaced(visits) and not timed.any()
     if not alike and lengths.max() * graph.n**2 > MOST_ENTRIES_PER_SEQUENCE:
         raise LimitError(
             f"A subject has {lengths.max():,} visits that must be filtered in one piece; the limit "

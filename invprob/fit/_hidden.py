@@ -6,7 +6,7 @@ from invprob._solvers.hmm import forward_backward
 from invprob._solvers.hmm.transition_operators import Matrices
 from invprob.fit._block_sum import BlockSum
 from invprob.fit._blocks import Sequences
-from invprob.fit._likelihood import hidden_markov_model, sequence_filter
+from invprob.fit._likelihood import hidden_markov_model
 from invprob.fit._panel_data import Visits
 from invprob.fit._steps import position_in_run
 
@@ -21,10 +21,17 @@ def windows_agree(total: BlockSum, sequences: Sequences, theta: np.ndarray) -> b
     """Whether each window's filter has met that of the one before by the end of the overlap."""
     if not sequences.repeated.any():
         return True
-    laws = [law for law, _ in total.each(sequence_filter, theta)]
-    joins = sequences.repeated & ~np.roll(sequences.repeated, -1, axis=0)
-    own = np.concatenate(laws, axis=1)[joins]
-    earlier = sequences.by_entry(laws)[sequences.slots[joins]]
+    slots, repeated = sequences.slots, sequences.repeated
+    joins = repeated & ~np.roll(repeated, -1, axis=0)
+    # Each entry at a join is also counted once, in the window before.
+    is_join = np.zeros(len(sequences.visit) + 1, dtype=bool)
+    is_join[slots[joins]] = True
+    wanted = joins | (is_join[slots] & ~repeated)
+    laws = total.filtered(theta, wanted)
+    entries, is_own = slots.T[wanted.T], joins.T[wanted.T]
+    own = laws[is_own]
+    order = np.argsort(entries[~is_own])
+    earlier = laws[~is_own][order[entries[~is_own].searchsorted(entries[is_own], sorter=order)]]
     return not (abs(own - earlier) > _AGREEMENT * np.maximum(own, earlier) + _FLOOR).any()
 
 

@@ -33,6 +33,7 @@ from invprob.fit._parameters import Parameters, StartingValues, initial_distribu
 from invprob.fit._predictions import PanelFit
 from invprob.fit._propagators import plans
 from invprob.fit._steps import TOLERANCE, Steps, largest_error
+from invprob.fit._trace import TraceSum
 from invprob.fit._visit_design import design_at_visits
 
 # Far from the maximum of a large panel, one block in this many estimates the Hessian well enough.
@@ -326,7 +327,10 @@ class PanelModel(Model):
         options, exact = plans(depth, bool(self.advancing)), bool(self.visits.exact.any())
         static = StaticOptions(options[0], observation.family, exact, self._stationary)
         typical = self.start if theta is None else theta
-        return BlockSum(blocks, structure, options, static, typical, self._mesh)
+        is_trace = self._mesh is None and TraceSum.serves(blocks[0], observation.family)
+        return (TraceSum if is_trace else BlockSum)(
+            blocks, structure, options, static, typical, self._mesh
+        )
 
     def _search_from(self, x: np.ndarray, progress: Progress | None) -> Optimum:
         report = progress and (lambda step, value: progress(step, value * self.unit))

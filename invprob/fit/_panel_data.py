@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -241,17 +242,17 @@ class Visits:
     def __getitem__(self, which: np.ndarray) -> "Visits":
         return Visits(*(getattr(self, item.name)[which] for item in fields(self)))
 
-    @property
+    @cached_property
     def first(self) -> np.ndarray:
         """Where a subject's visits begin."""
         return np.diff(self.subject, prepend=-1) != 0
 
-    @property
+    @cached_property
     def last(self) -> np.ndarray:
         """Where a subject's visits end."""
         return np.diff(self.subject, append=-1) != 0
 
-    @property
+    @cached_property
     def gap(self) -> np.ndarray:
         """The time since the subject's previous visit."""
         return np.where(self.first, 0.0, np.diff(self.time, prepend=self.time[:1]))

@@ -66,7 +66,9 @@ class Layout(NamedTuple):
             counts, left = members.sum(-1), 1 - settled.sum(-1)
             room = xp.where(counts > 0, left / xp.maximum(counts, 1), np.inf).min(-1)
             own = (odds * members).sum((-2, -1)) / members.sum()
-            share = xp.exp(-xp.logaddexp(0.0, -own))
+            # This form of the logistic function cannot overflow, and takes a complex step.
+            top = xp.maximum(own, 0.0)
+            share = xp.exp(own - top) / (xp.exp(own - top) + xp.exp(-top))
             settled = settled + (room * share)[..., None, None] * members
         odds = xp.where(self.tied.any(0), LOG_ZERO, odds) if len(self.tied) else odds
         weights = xp.exp(odds - odds.max(-1, keepdims=True))
