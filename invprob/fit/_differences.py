@@ -1,6 +1,7 @@
 """Derivatives of a smooth function of a few parameters, by differences that choose their steps."""
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -14,28 +15,43 @@ _AGREEMENT = 1e-4
 _MOST_SHORTENINGS = 3
 # Differences below this share of the function's values may be only the solver's error.
 _NOISE = 1e-9
+# A one-sided difference takes this share of the step. It leaves about six digits.
+_ONE_SIDED_SHARE = 1e-3
 
 
 class Differences:
     """The derivatives at `x` of a `function` that gives an array, or NaN where it has no value.
 
-    Attributes:
-        jacobian: The slope along each parameter, on a new first axis.
+    Each is computed when it is first asked for. Slopes have the parameters on a new first axis.
     """
 
     def __init__(
         self, function: Callable[[np.ndarray], np.ndarray], x: np.ndarray, scale: np.ndarray
     ) -> None:
-        self._function, self._x, self.value = function, x, function(x)
+        self._function, self.x, self.value = function, x, function(x)
         self._steps = np.diag(_FIRST_STEP * scale)
         # For each parameter, the changes of the value at 1, -1, 2 and -2 steps.
         self._changes = np.full((len(x), 4, *self.value.shape), np.nan)
-        self.jacobian = self._changes[:, 0].copy()
-        for k in range(len(x)) if np.isfinite(self.value).all() else ():
-            self.jacobian[k] = self._slope(k)
+
+    @cached_property
+    def rough_jacobian(self) -> np.ndarray:
+        """Slopes that are good enough to steer a search, from a quarter of the calls."""
+        steps = _ONE_SIDED_SHARE * self._steps
+        return self._each(lambda k: self._change(steps[k]) / steps[k, k])
+
+    @cached_property
+    def jacobian(self) -> np.ndarray:
+        """Slopes of fourth order."""
+        return self._each(self._slope)
+
+    def _each(self, slope: Callable[[int], np.ndarray]) -> np.ndarray:
+        slopes = np.full((len(self.x), *self.value.shape), np.nan)
+        for k in range(len(self.x)) if np.isfinite(self.value).all() else ():
+            slopes[k] = slope(k)
+        return slopes
 
     def _change(self, step: np.ndarray) -> np.ndarray:
-        return self._function(self._x + step) - self.value
+        return self._function(self.x + step) - self.value
 
     def _slope(self, k: int) -> np.ndarray:
         for shortenings in range(_MOST_SHORTENINGS + 1):
@@ -49,7 +65,7 @@ class Differences:
         return (up - down + correction) / (2 * self._steps[k, k])
 
     def hessian_of(self, weights: np.ndarray) -> np.ndarray:
-        """The Hessian of the sum of the function's values times `weights`."""
+        """The Hessian of the sum of the function's values times `weights`, after `jacobian`."""
         sizes = self._steps.diagonal()
         bends = np.tensordot(self._changes[:, :2].sum(1), weights, weights.ndim)
         hessian = np.diag(bends)

@@ -200,6 +200,8 @@ def as_frame(data: Any) -> pd.DataFrame:
     try:
         if isinstance(data, Mapping):
             data = {k: np.asarray(v) if isinstance(v, jax.Array) else v for k, v in data.items()}
+        if isinstance(data, list | tuple) and len({np.shape(row) for row in data}) > 1:
+            raise ValueError("pandas would pad the shorter rows")
         frame = pd.DataFrame(data, copy=False)
     except (TypeError, ValueError):
         raise InputError("data must be a DataFrame with one row for each visit.") from None

@@ -28,12 +28,12 @@ from invprob.fit._guess import MagnitudeSearch, UserParameters
 from invprob.fit._histograms import by_species, histograms_of
 from invprob.fit._inference import value_and_jacobian
 from invprob.fit._model import Model, Quantity
-from invprob.fit._optimise import Optimum, Progress
+from invprob.fit._optimise import ApproximateInformation, Optimum, Progress
 from invprob.fit._snapshot_checks import Check, check_of, notes_on
 
 # Each unknown amount is a parameter, and the Hessian costs two gradients for each.
 MOST_UNKNOWN_AMOUNTS = 300
-# Differences cost four solves for each parameter, which beyond these sizes outweighs compiling.
+# Differences cost some solves for each parameter, which beyond these sizes outweighs compiling.
 _MOST_DIFFERENCED_PARAMETERS, _MOST_DIFFERENCED_STATES = 8, 512
 # This many plain solves take about as long as compiling, so later fits of that model compile.
 _SOLVES_WORTH_COMPILING = 4000
@@ -163,7 +163,7 @@ class SnapshotModel(Model):
         # Differences also see a parameter that moves a jump in a flow's F, which JAX does not.
         is_flow = isinstance(flow := parts.process, Flow)
         self._uses_differences = is_small or is_flow or not self._can_trace(experiment.parts)
-        self._latest: tuple[bytes, Differences] | None = None
+        self._latest: Differences | None = None
 
         def velocity(theta: Array, t: Array, p: Array) -> Array:
             return jnp.asarray(experiment.parts(theta).process.F(t, p), float)
@@ -218,12 +218,24 @@ class SnapshotModel(Model):
             value_and_jacobian(gradient, theta / self.scale, self.scale)[1] / self.scale,
         )
 
+    def approximate_information(self) -> ApproximateInformation | None:
+        def gauss_newton(x: np.ndarray) -> np.ndarray:
+            signal = self._differences_at(x * self.scale)
+            curvature = self._chained(signal.value, signal.rough_jacobian)[3]
+            return self._information(curvature / self.dispersion)
+
+        return gauss_newton if self._uses_differences else None
+
     def _by_differences(self, theta: np.ndarray, second: bool) -> Any:
-        if self._latest is None or self._latest[0] != theta.tobytes():
-            self._latest = theta.tobytes(), Differences(self.signal, theta, self.scale)
-        signal = self._latest[1]
-        value, scores, slope, curvature = self._chained(signal.value, signal.jacobian)
+        signal = self._differences_at(theta)
+        jacobian = signal.jacobian if second else signal.rough_jacobian
+        value, scores, slope, curvature = self._chained(signal.value, jacobian)
         return value, slope, curvature + signal.hessian_of(scores) if second else None
+
+    def _differences_at(self, theta: np.ndarray) -> Differences:
+        if self._latest is None or not np.array_equal(self._latest.x, theta):
+            self._latest = Differences(self.signal, theta.copy(), self.scale)
+        return self._latest
 
     def _chained(self, signal: np.ndarray, jacobian: np.ndarray) -> Any:
         return chain_rule(signal, jacobian, *self._padded[1:])
