@@ -25,6 +25,9 @@ from invprob.fit._model import apply_link
 # Intervals fall into this many groups, and outcomes into this many ranges. More would thin the
 # cells of a study of usual size.
 GROUPS = 3
+# In a row of fewer intervals, one early event leaves so little time at risk that its residual has
+# a heavier tail than a Poisson count's.
+FEWEST_IN_ROW = 15
 # With this many simulated tables, a p-value near 0.05 is right to 0.005.
 DRAWS = 1999
 # Arrays over parameters, intervals and states, or over draws and cells, are kept to this size.
@@ -367,7 +370,7 @@ def _grouping(
         # An exact event decides its interval's length, so lengths would sort the outcomes.
         if not (np.ptp(values) or visits.exact.any() or model.graph.timed.any()):
             values, by = visits.gap[after], "interval"
-        return by, *_ranges(values)[1:]
+        return by, *_pooled(values, intervals.record[after - 1])
     column = model.table.column(by).iloc[visits.row[after - 1]]
     if column.dtype.kind in "iuf" and np.isfinite(column.to_numpy(float, na_value=np.nan)).all():
         return by, *_ranges(column.to_numpy(float))[1:]
@@ -387,11 +390,31 @@ def _ranges(values: np.ndarray, name: str = "") -> tuple[np.ndarray, np.ndarray,
         cuts = np.unique(np.quantile(values, np.arange(1, GROUPS + 1) / GROUPS, method="lower"))
     which = np.searchsorted(cuts[:-1], values)
     ends = [(values[which == k].min(), top) for k, top in enumerate(cuts)]
+    return cuts[:-1], which, [f"{name} {text}".strip() for text in _range_names(ends)]
+
+
+def _pooled(values: np.ndarray, source: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Each value's range and the ranges' names. For each source, a thin range joins a neighbour."""
+    which = _ranges(values)[1]
+    first, last = which.copy(), which.copy()
+    for own in (source == record for record in np.unique(source)):
+        while len((rows := np.unique_counts(first[own])).values) > 1:
+            if rows.counts[thinnest := rows.counts.argmin()] >= FEWEST_IN_ROW:
+                break
+            joined = own & np.isin(first, rows.values[max(thinnest - 1, 0) :][:2])
+            first[joined], last[joined] = first[joined].min(), last[joined].max()
+    spans, group = np.unique(np.column_stack([first, last]), axis=0, return_inverse=True)
+    ends = [(values[which == low].min(), values[which == high].max()) for low, high in spans]
+    return group, _range_names(ends)
+
+
+def _range_names(ends: list[tuple[float, float]]) -> list[str]:
+    """The ends of each range, with enough digits to tell the ranges apart."""
     for digits in (4, 8, 17):
         names = [" to ".join(dict.fromkeys(f"{end:.{digits}g}" for end in pair)) for pair in ends]
         if len(set(names)) == len(names):
             break
-    return cuts[:-1], which, [f"{name} {text}".strip() for text in names]
+    return names
 
 
 def _total(mass: np.ndarray) -> np.ndarray:
