@@ -11,14 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Literal
 
 from invprob._model.arrays import Array, checked, constant
-from invprob._model.errors import InputError
+from invprob._model.errors import InputError, Refusal
 
 # A function is probed at this many points along an axis.
 SAMPLES = 4096
 # Each parameter is moved by this share of itself, which carries a step across several points.
 _SHIFT = 0.01
+# A difference over this share of each input confirms a derivative to the second figure.
+_NUDGE, _AGREEMENT = 1e-5, 1e-5
+_JUMPING = {"lt", "le", "gt", "ge", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
 _ROUND_IT_OFF = (
     "Round the step off over about a cell: write jax.nn.sigmoid((a - x) / width) for x < a."
 )
@@ -62,6 +66,65 @@ def guarded(
 
     watched.defjvp(derivative, symbolic_zeros=True)
     return watched(jnp.asarray(result), *parameters)
+
+
+def has_threshold(jaxpr: Any, argument: int) -> bool:
+    """Whether a jaxpr compares or rounds anything that depends on one of its arguments."""
+    dependent = {jaxpr.invars[argument]}
+    for step in jaxpr.eqns:
+        if any(not isinstance(v, Literal) and v in dependent for v in step.invars):
+            if _can_jump(step):
+                return True
+            dependent.update(step.outvars)
+    return False
+
+
+def _can_jump(step: Any) -> bool:
+    inner = [
+        getattr(part, "jaxpr", part)
+        for value in step.params.values()
+        for part in (value if isinstance(value, tuple) else [value])
+    ]
+    steps = [own for part in inner for own in getattr(part, "eqns", ())]
+    return step.primitive.name in _JUMPING or any(map(_can_jump, steps))
+
+
+def confirmed(
+    result: Array, function: Callable[[list[Array]], Array], inputs: list[Array], refusal: Refusal
+) -> Array:
+    """`result`, which is `function(inputs)`. Its derivative is refused unless differences agree.
+
+    `function` must have a forward derivative, and about twelve right digits.
+    """
+
+    @jax.custom_jvp
+    def watched(result: Array, inputs: list[Array]) -> Array:
+        return result
+
+    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        known, rng = constant(primals[1]), np.random.default_rng(0)
+        shifts = {
+            k: _NUDGE * rng.uniform(0.5, 1.0, x.shape) * jnp.where(x.any(), x, 1.0)
+            for k, (x, change) in enumerate(zip(known, tangents[1], strict=True))
+            if not isinstance(change, SymbolicZero)
+        }
+
+        def along(distance: Array) -> Array:
+            return function(
+                [x + distance * shifts[k] if k in shifts else x for k, x in enumerate(known)]
+            )
+
+        values, slopes = jax.lax.map(lambda d: jax.jvp(along, (d,), (1.0,)), np.array([-1.0, 1.0]))
+        allowed = _AGREEMENT * abs(slopes).max() + 1e-11 * abs(values).max()
+        agrees = ~(abs(values[1] - values[0] - slopes.sum(0)) > allowed).any()
+        factor = checked(jnp.ones(()), agrees, lambda _: refusal)
+        tangent = jnp.zeros(result.shape) if isinstance(tangents[0], SymbolicZero) else tangents[0]
+        # An input that only moves a threshold has no path to the result but this one.
+        tangent += sum(0 * factor * tangents[1][k].sum() for k in shifts)
+        return watched(*primals), tangent * factor
+
+    watched.defjvp(derivative, symbolic_zeros=True)
+    return watched(result, inputs)
 
 
 def _is_transformed() -> bool:

@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from invprob._model.arrays import EPS, Array, constant, is_traced, namespace
 from invprob._model.errors import AccuracyError, InputError
 from invprob._model.landmarks import landmarks
-from invprob._model.moving_steps import SAMPLES, guarded
+from invprob._model.moving_steps import SAMPLES, confirmed, guarded, has_threshold
 
 # The relative tolerance of each step. It is near the least that rounding lets the solvers meet.
 TOLERANCE = 1e-13
@@ -36,6 +36,9 @@ _MOST_EXPLICIT_STEPS = 20_000
 _MOST_REPEATS = 2048
 # With up to this many traced inputs, the derivatives are integrated along with the solution.
 _MOST_SENSITIVITIES = 128
+_ROUND_IT_OFF = (
+    "Round the step off with jax.nn.sigmoid, or use fit.snapshots, which takes differences."
+)
 
 
 class VectorField:
@@ -331,7 +334,7 @@ def absolute_tolerance(x: Array, rtol: float) -> Any:
 
     Amounts below 1e-12 of the largest may be rounding residue, which no integrator can follow.
     """
-    xp = jnp if is_traced(x) else np
+    xp = namespace(x)
     largest = xp.where(x.max() > 0, x.max(), 1.0)
     return 1e-3 * rtol * xp.maximum(xp.where(x > 0, x, largest).min(), 1e-12 * largest)
 
@@ -348,7 +351,7 @@ def solve_traced(field: VectorField, clock: Clock, x: Array, times: Array) -> Ar
         result,
         lambda: jax.lax.map(lambda t: F(t, amounts)[0] @ weights, moments),
         "F",
-        "Round the step off with jax.nn.sigmoid, or use fit.snapshots, which takes differences.",
+        _ROUND_IT_OFF,
     )
 
 
@@ -366,9 +369,6 @@ def _solve_traced(field: VectorField, clock: Clock, x: Array, times: Array) -> A
         function = jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, consts))
         moved = clock._replace(origin=origin)
         return _diffeqsolve(function, moved, x, times, field.depends_on_time, adjoint)
-
-    if sum(leaves[k].size for k in moving) > _MOST_SENSITIVITIES:
-        return run(leaves, diffrax.RecursiveCheckpointAdjoint(checkpoints=64))
 
     # JAX cannot reverse a loop of unknown length, but it can reverse a product with a Jacobian.
     @jax.custom_jvp
@@ -391,7 +391,18 @@ def _solve_traced(field: VectorField, clock: Clock, x: Array, times: Array) -> A
         return value, sum(jnp.tensordot(slope, change, change.ndim) for slope, change in pairs)
 
     solution.defjvp(solution_jvp, symbolic_zeros=True)
-    return solution([jnp.asarray(leaf) for leaf in leaves])
+    inputs = [jnp.asarray(leaf) for leaf in leaves]
+    if sum(leaves[k].size for k in moving) > _MOST_SENSITIVITIES:
+        result = run(leaves, diffrax.RecursiveCheckpointAdjoint(checkpoints=64))
+    else:
+        result = solution(inputs)
+    if not has_threshold(closed.jaxpr, 1):
+        return result
+    refusal = (
+        "F jumps at a threshold of the amounts, which automatic differentiation cannot see.",
+        _ROUND_IT_OFF,
+    )
+    return confirmed(result, partial(run, adjoint=diffrax.ForwardMode()), inputs, refusal)
 
 
 def _diffeqsolve(

@@ -173,3 +173,18 @@ def test_a_derivative_in_the_time_of_a_jump_is_refused():
 
     with pytest.raises(ip.InputError, match="moves a step"):
         jax.grad(left)(0.7)
+
+
+def test_a_gradient_across_a_threshold_of_the_amounts_is_right_or_refused():
+    def left(level, jump):
+        """Decay at rate 1 down to `level`. Below it, the loss is `jump` times the level."""
+
+        def F(t, p):
+            return -jnp.where(p > level, p, jump * level)
+
+        return ip.forward(ip.Flow(F), [1.0], 1.0)[0]
+
+    # Without a jump the amount is level (1 - 1 - log(level)), whose slope is -log(level) - 1.
+    slope = jax.jit(jax.grad(left))
+    assert slope(0.5, 1.0) == pytest.approx(np.log(2) - 1, rel=1e-6)
+    assert np.isnan(slope(0.5, 0.3))
