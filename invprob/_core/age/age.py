@@ -18,6 +18,7 @@ from invprob._core.age.knowledge import NOTHING, Knowledge, as_knowledge
 from invprob._core.age.noisy import noisy_age
 from invprob._core.age.result import Age
 from invprob._core.age.rounded import rounded_age
+from invprob._core.age.stepped import stepped_age
 from invprob._core.age.taylor import Root, taylor_search
 from invprob._core.precision import (
     FEWEST_ROUNDED_DIGITS,
@@ -53,6 +54,9 @@ from invprob._model.public import public
 from invprob._model.results import like_input, per_row
 from invprob._model.rounding import RESIDUE
 from invprob._solvers.readings import allowed_misfit
+
+# From this many states on, seeking the root by steps costs less than fitting the origin.
+_COSTLY_FIT_STATES = 200
 
 
 @public
@@ -275,6 +279,8 @@ def _computed_age(
         experiment = Experiment(process, p, exact_noise(len(p)), tick)
         found = elapsed_time(experiment, knowledge, errors, level)
         is_rounded = bool(rounding.errors.any() and (found.extra >= rounding.errors).all())
+    elif (stepped := _by_steps(process, p, own)) is not None:
+        found = stepped
     elif process.n <= FIT_STATES:
         if rounding.errors.any():
             return rounded_age(process, p, rounding, level, tick)
@@ -287,6 +293,15 @@ def _computed_age(
         found = noisy_age(process, p, Gaussian(sigma=sigma), level, tick)
         found = found.updated(extra=np.hypot(found.extra, sigma))
     return found.updated(precision=kind if is_rounded else Precision.EXACT)
+
+
+def _by_steps(process: Process, p: np.ndarray, rounding: np.ndarray) -> Finding | None:
+    """A well-posed age that the Taylor search could not seek, where a fit would be costly."""
+    if isinstance(process, Generator) or process.n < _COSTLY_FIT_STATES:
+        return None
+    if rounding.any():
+        rounding = rounding + rate_rounding(process) * np.abs(p)
+    return stepped_age(process, p, rounding)
 
 
 def _without_fit(process: Process, p: np.ndarray) -> Finding | None:

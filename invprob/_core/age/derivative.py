@@ -21,7 +21,7 @@ from invprob._model.generator import Generator, assemble
 from invprob._model.labels import States, label, positions
 from invprob._model.matrices import split_matrix
 from invprob._model.noise import Gaussian
-from invprob._model.process import start_of
+from invprob._model.process import Process, generator_at, start_of
 from invprob._model.storage import Dense
 from invprob._solvers.expm.action import push
 
@@ -113,17 +113,18 @@ def _of_known_spectrum(problem: Problem, change: Problem, found: Finding) -> tup
 
 
 def _of_root(problem: Problem, change: Problem, found: Finding) -> tuple[Array, Array]:
-    """Differentiate the zero that the Taylor search found. A fit this large has no derivative."""
-    G = problem.process
-    if not isinstance(G, Generator):
-        return jnp.nan * change.data[0], jnp.nan * change.data[0] * found.origin
+    """Differentiate the zero that a search found. A fit this large has no derivative."""
     finite, live = found.status == Status.FINITE, 1.0 * (problem.data > 0)
     tau, origin = jnp.where(finite, found.tau, 0.0), jnp.where(finite, found.origin, 0.0)
-    moved = jax.jvp(
-        lambda G, p: push(with_exits_only_from(G, live), p * live, tau, inverse=True),
-        (G, problem.data),
-        (change.process, change.data),
-    )[1]
+
+    def earlier(process: Process, p: Array) -> Array:
+        if isinstance(process, Generator):
+            process = with_exits_only_from(process, live)
+        return push(process, p * live, tau, inverse=True)
+
+    moved = jax.jvp(earlier, (problem.process, problem.data), (change.process, change.data))[1]
+    # If the rates jump at the origin, those after the jump count.
+    G = generator_at(problem.process, jnp.asarray(start_of(problem.process, tau * (1 - 1e-9))))
     inflow = G.rates.left(origin) - origin * G.exit_rates
     dtau = moved[found.state] * finite / jnp.where(finite, inflow[found.state], 1.0)
     dtau *= jnp.where(found.extra.any() & finite, jnp.nan, 1.0)

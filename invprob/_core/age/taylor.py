@@ -198,12 +198,11 @@ def _search_columns(storage: Storage, exits: Array, p: Array, rounding: Array) -
     distance = xp.where(slope < 0, -value / slope, np.inf)
     emptied = distance == _least(distance)
 
-    # The largest entry is 1, so min(n, 100) stands for the mass, to which residue is relative.
-    error = RELATIVE_PRECISION * p + (RESIDUE / 10 * min(n, 100) + rounding) * occupied
+    error = starting_error(p, rounding, occupied)
     error_steps = xp.where(crossed, steps + 1, 0)
     error = _grown(lambda x: jump(x) + (2 * exits - 1) * x, error, jumps, error_steps)
     shift = _least(xp.where(emptied, error / xp.abs(slope), np.inf))
-    trusted = converged & _is_well_posed(
+    trusted = converged & is_well_posed(
         value, slope, error, jumps, shift, emptied, occupied, is_rounded
     )
 
@@ -222,7 +221,13 @@ def _search_columns(storage: Storage, exits: Array, p: Array, rounding: Array) -
     )
 
 
-def _is_well_posed(
+def starting_error(p: Array, rounding: Array, occupied: Array) -> Array:
+    """The errors to allow for in a spectrum whose largest entry is 1, with the states first."""
+    # min(n, 100) stands for the mass, to which residue is relative.
+    return RELATIVE_PRECISION * p + (RESIDUE / 10 * min(len(p), 100) + rounding) * occupied
+
+
+def is_well_posed(
     value: Array,
     slope: Array,
     error: Array,

@@ -7,6 +7,7 @@ the propagator is interpolated in time.
 
 from bisect import bisect_right
 from collections import Counter
+from functools import cached_property
 from math import frexp, ldexp
 
 import numpy as np
@@ -48,9 +49,13 @@ class History:
         # For each stretch, latest first: how long ago it began, and its rates.
         self._stretches = [(self._duration, self._restricted(process))]
         self._may_extend = process.original is not None
-        self._known = {0.0: np.eye(self._kept.sum())}
         self._tries: Counter[float] = Counter()
         self._tables: dict[float, np.ndarray] = {}
+
+    @cached_property
+    def _known(self) -> dict[float, np.ndarray]:
+        """The propagators found so far. A large process asks only how far its rates reach."""
+        return {0.0: np.eye(self._kept.sum())}
 
     @property
     def reach(self) -> float:

@@ -112,7 +112,7 @@ class _Walk:
         self.most_unchecked = _MOST_UNCHECKED if is_large else 1
         self.jumps = constant(stretch.fastest) * lengths
         self.explicit_tolerance = _EXPLICIT_TOLERANCE
-        if stretch.layout.n > _MOST_PRECISE_STATES and mode.depth is None:
+        if stretch.layout.n > _MOST_PRECISE_STATES and is_large:
             # Many stretches may follow one another, so the steps are counted on all the panels.
             widths = xp.diff(edges)
             steps = (_explicit_steps(constant(stretch.fastest) * widths) * (widths > 0)).sum()
@@ -273,7 +273,8 @@ class Crossing(Rule):
     def of(stretch: Stretch, mode: Mode) -> tuple["Crossing", list[Array], list[Array]]:
         """The rule, its fixed arrays and its inputs after the first."""
         if mode.inverse or stretch.layout.n <= DENSE_STATES:
-            mode = mode._replace(stiff=True)
+            # Steps back are short. Implicit ones are more precise, but too costly on many states.
+            mode = mode._replace(stiff=stretch.layout.n <= _MOST_PRECISE_STATES)
         leaves, structure = jax.tree.flatten(stretch)
         is_input = tuple(leaf.dtype == np.float64 for leaf in leaves)
         fixed, inputs = (
