@@ -120,4 +120,5 @@ def _first_zero(
 
 def _distances(value: np.ndarray, slope: np.ndarray) -> np.ndarray:
     """The time in which each entry would fall to zero along its tangent."""
-    return np.divide(value, -slope, np.full(len(value), np.inf), where=slope < 0)
+    with np.errstate(over="ignore"):
+        return np.divide(value, -slope, np.full(len(value), np.inf), where=slope < 0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from invprob._model.arrays import Array, ArrayLike, constant, is_traced, namespace
-from invprob._model.backend import compiled, while_loop
+from invprob._model.backend import compiled, kernel, while_loop
 from invprob._model.errors import LimitError
 from invprob._solvers.expm.autodiff import apply
 from invprob._solvers.varying.program import Program
@@ -21,6 +21,8 @@ _ENTRYWISE_STATES, _DEPTH = 48, 20
 _RARE_DEPTHS, _RARE_STATES = (250, 40), 100
 # The error of a whole stretch is below this share of the mass, or of the least entry followed.
 _ERROR = 1e-11
+# Up to this many states, a table of rates is always crossed on NumPy.
+_NUMPY_STATES = 2000
 
 
 def mode_for(process: Any, pulls: bool, inverse: bool, entrywise: bool) -> Mode:
@@ -45,8 +47,8 @@ def act(process: Any, x: Array, t: ArrayLike, start: ArrayLike, mode: Mode) -> A
     is_plain = not is_traced(arguments)
     layout = process.structure.layout(*[mode.pulls] if is_plain else [False, True])
     if is_plain and not isinstance(process.source, Program):
-        with np.errstate(all="ignore"):
-            result = _act(layout, *jax.tree.map(np.asarray, arguments), mode)
+        mode = _with_method(process, x, mode) if n > _NUMPY_STATES else mode
+        result = _act_on_table(layout, *jax.tree.map(np.asarray, arguments), mode)
     else:
         result = _compiled_act(layout, *arguments, _with_method(process, x, mode))
     if is_traced(result):
@@ -116,7 +118,16 @@ def _act(
     return result - xp.where(is_signed, 0.0, xp.minimum(constant(result), 0.0))
 
 
-_compiled_act = compiled(_act)
+def _seconds_saved(layout: Any, source: Any, edges: Array, fastest: Array, *rest: Any) -> float:
+    """Compiled explicit steps take half the time of NumPy's. Implicit ones run on SciPy anyway."""
+    _, x, t, _, mode = rest
+    if mode.stiff is not False:
+        return 0.0
+    nanoseconds = costs(layout, x.size // layout.n, fastest * np.diff(edges), True)[0].sum()
+    return 2e-10 * nanoseconds * t.max() / (edges[-1] - edges[0])
+
+
+_compiled_act, _act_on_table = compiled(_act), kernel(_seconds_saved)(_act)
 
 
 def _scanned(step: Any, carry: Any, items: tuple[Array, ...]) -> Array:
