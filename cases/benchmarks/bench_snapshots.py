@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import linalg, optimize
+from threadpoolctl import threadpool_limits
 
 import invprob as ip
-from cases.benchmarks.harness import Row, compare, once
+from cases.benchmarks.harness import Row, compare, once, timed
 from cases.telegraph import run as telegraph
 
 
@@ -30,11 +31,17 @@ def telegraph_by_scipy() -> np.ndarray:
 
 
 def telegraph_fit() -> Row:
-    first, warm, found = once(telegraph.result), once(telegraph.result), []
-    theirs = once(lambda: found.append(telegraph_by_scipy()))
+    first, warm = timed(telegraph.result)
+    threaded, found = once(telegraph_by_scipy), []
+    with threadpool_limits(1):
+        alone = once(lambda: found.append(telegraph_by_scipy()))
     np.testing.assert_allclose(found[0], list(telegraph.result().params.values()), rtol=1e-3)
-    job = "Telegraph model, 202 states, from names alone"
-    return Row(job, first, warm, "SciPy's expm, L-BFGS-B", theirs, target=5)
+    job, peer = "Telegraph model, 202 states, from names alone", "SciPy's expm, L-BFGS-B"
+    note = (
+        f"our first call: {threaded / first:.2g} times the peer with its default threads, "
+        f"{alone / first:.2g} times the peer with one"
+    )
+    return Row(job, first, warm, peer, min(threaded, alone), 5, note)
 
 
 def epidemic() -> Iterator[Row]:

@@ -1,9 +1,11 @@
-"""`forward` under rates that vary, beside diffrax and SciPy at an error of about 1e-9 of the mass.
+"""`forward` under rates that vary, beside diffrax and SciPy at equal accuracy.
 
-The peers get a right-hand side written by hand, which is the quickest way to use them.
+Errors are summed over the states, against the first peer at its tightest tolerance. Each peer is
+timed at its loosest tolerance that matches our error, and at the one that meets our promise.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import diffrax
@@ -14,6 +16,11 @@ from scipy.integrate import solve_ivp
 
 import invprob as ip
 from cases.benchmarks.harness import Row, once, timed
+
+PROMISED_ERROR = 1e-9
+TOLERANCES = (1e-8, 1e-9, 1e-10, 1e-11, 1e-12, 1e-13, 2.3e-14)
+# A peer is a function from a tolerance to a solve.
+Peer = Callable[[float], Callable[[], Any]]
 
 
 def by_diffrax(slope: Callable[..., Any], p: Any, t: float, method: Any, tolerance: float) -> Any:
@@ -28,12 +35,25 @@ def by_diffrax(slope: Callable[..., Any], p: Any, t: float, method: Any, toleran
     return lambda: solve(p)
 
 
-def against(job: str, ours: Any, peers: dict[str, Any], target: float | None) -> Row:
+def against(job: str, ours: Any, peers: dict[str, Peer], target: float | None) -> Row:
     """Our time beside that of the fastest peer."""
-    times, answer = {name: timed(peer, 0.2)[1] for name, peer in peers.items()}, timed(ours)
-    best = min(times, key=times.__getitem__)
-    gap = abs(np.ravel(ours()) - np.ravel(peers[best]())).sum()
-    return Row(job, *answer, best, times[best], target, f"the answers differ by {gap:.0e}")
+    times, peers = timed(ours), {name: cache(peer) for name, peer in peers.items()}
+    truth = np.ravel(next(iter(peers.values()))(TOLERANCES[-1])())
+
+    @cache
+    def error(solve: Any) -> float:
+        return float(abs(np.ravel(solve()) - truth).sum())
+
+    def fastest(allowed: float) -> tuple[str, float]:
+        seconds = {}
+        for name, peer in peers.items():
+            if solve := next((s for s in map(peer, TOLERANCES) if error(s) <= allowed), None):
+                seconds[name] = timed(solve, 0.2)[1]
+        return min(seconds.items(), key=lambda item: item[1])
+
+    ratio = fastest(PROMISED_ERROR)[1] / times[1]
+    note = f"our error is {error(ours):.0e}; the ratio is {ratio:.2g} if the peer only meets 1e-9"
+    return Row(job, *times, *fastest(error(ours)), target, note)
 
 
 def small() -> Iterator[Row]:
@@ -42,12 +62,10 @@ def small() -> Iterator[Row]:
         return xp.array([[-a, a, 0], [0, -b, b], [c, 0, -c]])
 
     p = np.array([0.7, 0, 0.3])
-    peers = {
-        "diffrax Dopri8": by_diffrax(lambda t, p: p @ rates(t), p, 2.0, diffrax.Dopri8(), 1e-10)
-    }
+    peer = partial(by_diffrax, lambda t, p: p @ rates(t), p, 2.0, diffrax.Dopri8())
     solve = jax.jit(lambda scale: ip.forward(ip.Varying(lambda t: rates(t, scale)), p, 2.0))
-    first_of_peer = once(peers["diffrax Dopri8"])
-    yield against("3 states, under jit", lambda: solve(1.0), peers, 1.0)
+    first_of_peer = once(peer(1e-10))
+    yield against("3 states, under jit", lambda: solve(1.0), {"diffrax Dopri8": peer}, 1.0)
     first, warm = timed(lambda: ip.forward(ip.Varying(lambda t: rates(t, xp=np)), p, 2.0))
     yield Row("the same on NumPy", first, warm, "diffrax's first call", first_of_peer)
 
@@ -75,11 +93,12 @@ def trap(cells: int = 2000) -> Iterator[Row]:
         above, below = np.append(0.0, down), np.append(up, 0.0)
         return np.array([above, -above - below, below])
 
-    options = {"rtol": 1e-10, "atol": 1e-13, "lband": 1, "uband": 1, "jac": bands, "t_eval": [1.5]}
-    peers = {
-        "SciPy LSODA, banded": lambda: solve_ivp(slope, (0, 1.5), p, "LSODA", **options).y,
-        "diffrax Tsit5": by_diffrax(lambda t, p: slope(t, p, jnp), p, 1.5, diffrax.Tsit5(), 1e-9),
-    }
+    def by_lsoda(tolerance: float) -> Any:
+        options = {"lband": 1, "uband": 1, "jac": bands, "rtol": tolerance, "atol": tolerance / 1e3}
+        return lambda: solve_ivp(slope, (0, 1.5), p, "LSODA", [1.5], **options).y
+
+    explicit = partial(by_diffrax, lambda t, p: slope(t, p, jnp), p, 1.5, diffrax.Tsit5())
+    peers = {"SciPy LSODA, banded": by_lsoda, "diffrax Tsit5": explicit}
     job = f"driven Fokker-Planck, {cells:,} cells"
     yield against(job, lambda: ip.forward(ip.Varying(rates), p, 1.5), peers, 5.0)
 
@@ -97,25 +116,30 @@ def lattice(side: int = 500, t: float = 10.0) -> Iterator[Row]:
     def four_rates(t: Any) -> Any:
         return 1 + 0.5 * jnp.array([jnp.sin(t), -jnp.sin(t), jnp.cos(t), -jnp.cos(t)])
 
-    def rates(t: Any) -> ip.Generator:
-        return ip.Generator.from_edges(
-            *ends, jnp.repeat(four_rates(t), side**2 - side), states=side**2
-        )
+    def edge_rates(t: Any) -> Any:
+        return jnp.repeat(four_rates(t), side**2 - side)
 
-    def slope(t: Any, p: Any) -> Any:
+    def ours() -> Any:
+        walk = ip.Varying(lambda t: ip.Generator.from_edges(*ends, edge_rates(t), states=side**2))
+        return ip.forward(walk, p, t)
+
+    def by_edges(t: Any, p: Any) -> Any:
+        flows = edge_rates(t) * p[ends[0]]
+        return jnp.zeros_like(p).at[ends[1]].add(flows).at[ends[0]].add(-flows)
+
+    def by_stencil(t: Any, p: Any) -> Any:
         r = four_rates(t)
         down, right = r[0] * p[:-1] - r[1] * p[1:], r[2] * p[:, :-1] - r[3] * p[:, 1:]
         down, right = jnp.pad(down, ((1, 1), (0, 0))), jnp.pad(right, ((0, 0), (1, 1)))
         return -jnp.diff(down, axis=0) - jnp.diff(right, axis=1)
 
-    peers = {
-        f"diffrax {type(method).__name__}": by_diffrax(
-            slope, p.reshape(side, side), t, method, 1e-9
-        )
-        for method in (diffrax.Tsit5(), diffrax.Dopri8())
-    }
-    job = f"driven lattice, {side**2:,} states"
-    yield against(job, lambda: ip.forward(ip.Varying(rates), p, t), peers, 2.0)
+    for how, slope, start in (
+        ("a stencil written by hand", by_stencil, p.reshape(side, side)),
+        ("the same list of edges", by_edges, p),
+    ):
+        peer = partial(by_diffrax, slope, start, t, diffrax.Dopri8())
+        job = f"driven lattice, {side**2:,} states"
+        yield against(job, ours, {f"diffrax Dopri8, {how}": peer}, 2.0)
 
 
 def schedule() -> Iterator[Row]:

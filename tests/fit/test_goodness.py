@@ -92,3 +92,19 @@ def test_rates_that_end_at_zero_leave_half_a_degree_of_freedom():
     chain = matrix({(1, 2): 0.5, (2, 3): 0.5})
     test = fit.counts(1e6 * expm(chain), transitions=[(0, 1), (1, 2), (0, 2)]).goodness_of_fit()
     assert test.expected_statistic == pytest.approx(0.5, abs=0.08)
+
+
+def test_a_thin_row_joins_its_neighbour():
+    # Each third of the intervals has 60 from state a, and 6, 20 and 20 from state b.
+    rows = [
+        (f"{source} {start} {k}", start + step, state)
+        for source, sizes in {"a": (60, 60, 60), "b": (6, 20, 20)}.items()
+        for start, size in enumerate(sizes)
+        for k in range(size)
+        for step, state in enumerate((source, "ab"[k % 3 == 0]))
+    ]
+    data = pd.DataFrame(rows, columns=["subject", "time", "state"])
+    result = fit.panel(data, **COLUMNS, transitions=[("a", "b"), ("b", "a")])
+    observed = result.goodness_of_fit().table["observed"]
+    totals = observed.groupby(level=[0, 2], sort=False).sum()
+    assert sorted(totals["a"]) == [60, 60, 60] and sorted(totals["b"]) == [20, 26]
