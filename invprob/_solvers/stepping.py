@@ -391,7 +391,7 @@ def _solve_traced(field: VectorField, clock: Clock, x: Array, times: Array) -> A
         return value, sum(jnp.tensordot(slope, change, change.ndim) for slope, change in pairs)
 
     solution.defjvp(solution_jvp, symbolic_zeros=True)
-    inputs = [jnp.asarray(leaf) for leaf in leaves]
+    inputs: list[Array] = [jnp.asarray(leaf) for leaf in leaves]
     if sum(leaves[k].size for k in moving) > _MOST_SENSITIVITIES:
         result = run(leaves, diffrax.RecursiveCheckpointAdjoint(checkpoints=64))
     else:

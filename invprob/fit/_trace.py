@@ -62,8 +62,9 @@ class _Lanes:
             return np.ascontiguousarray(np.hstack([getattr(block, name) for block in blocks]))
 
         self.first, self.weight, value = joined("first"), joined("weight"), joined("value")
-        self.opens, self.drawn = self.first.any(1), self.first & ~joined("conditioned")
-        self.is_measured = ~np.isnan(value)[:, None]
+        self.opens = np.asarray(self.first.any(1))
+        self.drawn = self.first & ~joined("conditioned")
+        self.is_measured = ~np.isnan(value[:, None])
         self.value = np.where(self.is_measured, value[:, None], 1.0)
         self.trials, self.outcome = joined("trials")[:, None], joined("outcome").swapaxes(1, 2)
         code, ruled_out = joined("code") % len(sets), sets == 0
@@ -92,7 +93,7 @@ class _Passes:
         law, ones = np.ones(self.shape[1:]), np.ones(self.shape[1])
         has_zeros = step.min() < _LEAST_CHANCE
         for rows in self.chunks:
-            logs = self.family.log_density(*self._arguments(rows))
+            logs = np.asarray(self.family.log_density(*self._arguments(rows)))
             if not lanes.is_measured[rows].all():
                 logs *= lanes.is_measured[rows]
             if lanes.excluded is not None:
@@ -119,7 +120,7 @@ class _Passes:
         """The derivative in each entry of the chain. It keeps that in a_t as `later`."""
         lanes, later, start = self.lanes, np.empty(self.shape), np.zeros(self.shape[1])
         carried, matrix = np.zeros(self.shape[1:]), np.zeros_like(self.chain.matrix)
-        self.later, has_end = later, lanes.ends.any(1)
+        self.later, has_end = later, np.asarray(lanes.ends.any(1))
         for t in reversed(range(len(later))):
             now = np.dot(self.chain.matrix, carried, out=later[t])
             matrix += np.dot(self.filtered[t], carried.T)

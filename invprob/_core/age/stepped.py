@@ -57,7 +57,7 @@ def stepped_age(process: Process, p: np.ndarray, rounding: np.ndarray) -> Findin
     error = np.maximum(_WORST * abs(zero.vectors[1:]).max(0), least_error)
     shift, emptied = error[state] / -slope[state], np.arange(len(p)) == state
     in_jumps = slope * tau / passed, error, passed, shift * passed / tau
-    if not is_well_posed(value, *in_jumps, emptied, p > 0, np.bool_(rounding.any())):
+    if not is_well_posed(value, *in_jumps, emptied, p > 0, np.asarray(rounding.any())):
         return None
     shift, origin = shift * rounding.any(), np.maximum(value, 0.0) * ~emptied * size
     interval = {"lower": tau - shift, "upper": tau + shift, "sigma": shift / 2}
@@ -67,11 +67,12 @@ def stepped_age(process: Process, p: np.ndarray, rounding: np.ndarray) -> Findin
 def _jumps_back(process: Process) -> tuple[np.ndarray, np.ndarray]:
     """Rising times before the end, and how many jumps the fastest state has made since each."""
     if isinstance(process, Schedule):
-        widths, rates = process.durations, [G.exit_rates.max() for G in process.generators]
+        widths = process.durations
+        rates = np.array([G.exit_rates.max() for G in process.generators])
     else:
         assert isinstance(process, Resolved)
-        widths, rates = np.diff(process.edges), process.fastest
-    times, jumps = (np.append(0.0, x[::-1].cumsum()) for x in (widths, widths * np.array(rates)))
+        widths, rates = np.diff(process.edges), np.asarray(process.fastest)
+    times, jumps = (np.append(0.0, x[::-1].cumsum()) for x in (widths, widths * rates))
     # Before the start the first rates go on, unless they have died down there.
     rate = max(rates[0], jumps[-1] / (times[-1] or 1.0)) or 1.0
     beyond = _STEP * _MOST_STEPS
@@ -79,7 +80,7 @@ def _jumps_back(process: Process) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _first_zero(
-    process: Process, vectors: np.ndarray, slack: np.ndarray, stops: np.ndarray
+    process: Process, vectors: np.ndarray, slack: Array, stops: np.ndarray
 ) -> _Zero | None:
     """Where an entry first falls below `-slack`, going back from one of the `stops` to the next."""
     history = History(process, None, None) if isinstance(process, Resolved) else None

@@ -158,7 +158,7 @@ def _sparse(layout: Layout, D: np.ndarray, values: Array, exits: Array, pulls: b
         order = sparse.csgraph.reverse_cuthill_mckee(links)
         place = np.argsort(order)
         rows, columns = place[rows], place[columns]
-    band, stage = s * int(abs(rows - columns).max(initial=1)), np.arange(s)
+    band, stage = s * int(np.abs(rows - columns).max(initial=1)), np.arange(s)
     diagonal = exits[:, order].T
     solve: Solve
     if band > _WIDEST_BAND:

@@ -20,6 +20,8 @@ from invprob._solvers.varying.sources import margin
 
 # An array of at most this many numbers belongs to the drive, and so is computed once for a time.
 _MOST_DRIVERS = 64
+# The name under which a traced check of the rates appears in a jaxpr.
+_CHECK = nan_unless.__name__  # type: ignore[attr-defined]
 
 Rates = tuple[Array, Array]
 
@@ -59,7 +61,8 @@ class _Code:
         The drive is the few numbers, such as sin(t), through which the time reaches long arrays.
         """
         whole = self.jaxpr
-        early, late, made_late = [], [], set()
+        early, late = [], []
+        made_late: set[Any] = set()
         for step in whole.eqns:
             is_small = all(np.prod(v.aval.shape) <= _MOST_DRIVERS for v in step.outvars)
             if is_small and made_late.isdisjoint(_variables(step.invars)):
@@ -102,7 +105,7 @@ def _without_checks(jaxpr: Any) -> Any:
 
     steps = []
     for step in jaxpr.eqns:
-        inputs, is_check = read(step.invars), step.params.get("name") == nan_unless.__name__
+        inputs, is_check = read(step.invars), step.params.get("name") == _CHECK
         if is_check and inputs[0].aval == step.outvars[0].aval:
             passed[step.outvars[0]] = inputs[0]
         else:
