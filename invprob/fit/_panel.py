@@ -17,6 +17,7 @@ from invprob.fit._blocks import LONG_RECORD, Sequences, interval_blocks, sequenc
 from invprob.fit._course import Course, advanced
 from invprob.fit._covariates import Design
 from invprob.fit._devices import as_mesh
+from invprob.fit._families import FAMILIES
 from invprob.fit._hidden import FIRST_OVERLAP, decoded, windows_agree
 from invprob.fit._layouts import one_row_per_visit, transition_graph
 from invprob.fit._likelihood import (
@@ -32,6 +33,7 @@ from invprob.fit._panel_data import ChangePoints, Columns, PanelTable, read_visi
 from invprob.fit._parameters import Parameters, StartingValues, initial_distribution
 from invprob.fit._predictions import PanelFit
 from invprob.fit._propagators import plans
+from invprob.fit._spikes import refuse_spikes
 from invprob.fit._steps import TOLERANCE, Steps, largest_error
 from invprob.fit._trace import TraceSum
 from invprob.fit._visit_design import design_at_visits
@@ -156,6 +158,10 @@ class PanelModel(Model):
         self._starts = StartingValues(visits, graph, observation, self.parameters)
         self.start = self._starts.given(start)
         self.scale = self._starts.scale(self.effects, self.shifts)
+        family = FAMILIES.get(str(observation.family))
+        free_kinds = {self.quantities[k].kind for k in self.parameters.free}
+        if self._is_long and family and family.spread in free_kinds:
+            refuse_spikes(self.table, visits, family)
 
         self._has_latent_states = observation.hidden or bool((visits.code >= graph.n).any())
         self._overlap, self._step_error = FIRST_OVERLAP, 0.0

@@ -108,3 +108,17 @@ def test_a_sample_far_from_every_state_that_is_possible():
     )
     expected = stats.norm.logpdf(values).sum() + 2999 * np.log((1 + np.exp(-0.2)) / 2)
     assert result.loglik == pytest.approx(expected, abs=1e-7)
+
+
+@pytest.mark.parametrize("rows", [[1000], [1000, 1001, 2500]])
+def test_a_spike_is_refused_until_it_is_left_empty(rows):
+    rng = np.random.default_rng(0)
+    values = rng.normal(np.arange(5000) // 100 % 2, 0.1)
+    model = {"time": "t", "state": "y", "transitions": [(0, 1), (1, 0)]}
+    model["outcomes"] = {0: "normal", 1: "normal"}
+    values[rows] = -9999
+    with pytest.raises(ip.InputError, match=rf"1000.*-9999.*the {len(rows)} such"):
+        fit.panel({"t": np.arange(5000.0), "y": values}, **model)
+    values[rows] = np.nan
+    found = fit.panel({"t": np.arange(5000.0), "y": values}, **model).to_frame()["estimate"]
+    np.testing.assert_allclose(found[["mean 0", "mean 1", "sd 0"]], [0, 1, 0.1], atol=0.01)
