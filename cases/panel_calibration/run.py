@@ -138,7 +138,7 @@ def draw(results: dict[str, pd.DataFrame]) -> None:
 
 
 if __name__ == "__main__":
-    runs, results = int(sys.argv[1]) if sys.argv[1:] else 400, {}
+    runs, results = int(sys.argv[1]) if sys.argv[1:] else 1000, {}
     for name in STUDIES:
         results[name] = table = study(name, runs)
         shares = table.assign(p=table["p"] <= 0.05).rename(columns={"p": "rejected"}).mean()
