@@ -1,10 +1,16 @@
 import contextlib
+import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 import invprob  # noqa: F401  (turns on float64 before any test makes an array)
+
+# The tests run in one process for each core, whose BLAS threads would only wait on one another.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+threadpool_limits(1)
 
 settings.register_profile(
     "seeded",
