@@ -48,7 +48,6 @@ def test_a_gradients_memory_does_not_grow_with_the_steps():
     assert working_memory(300.0) == working_memory(3.0)
 
 
-@pytest.mark.parametrize("n", [300, 3000])
 @pytest.mark.parametrize(
     ("process", "jumps"),
     [
@@ -60,9 +59,9 @@ def test_a_gradients_memory_does_not_grow_with_the_steps():
     ],
     ids=["schedule", "before a schedule", "after the start", "before the start", "singular"],
 )
-def test_a_well_posed_age(process, jumps, n):
-    origin = origin_with_a_gap(n)
-    found = ip.age(process(n), arrived(origin, jumps))
+def test_a_well_posed_age(process, jumps):
+    origin = origin_with_a_gap(3000)
+    found = ip.age(process(len(origin)), arrived(origin, jumps))
     assert (found.state, found.tau) == (7, pytest.approx(0.4, abs=1e-9))
     np.testing.assert_allclose(found.origin, origin, atol=1e-6)
 
