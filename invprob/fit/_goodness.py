@@ -160,7 +160,9 @@ class Intervals:
         events = self._allowed[after] * has_moved[:, None]
         observed = np.where(is_visit, _shares(at_visit * self._allowed[after]), events)
         # An exact time says nothing checkable if the state that it starts from is not known.
-        is_known = (visits.code[after - 1] < graph.n)[:, None] & ~self._model.observation.hidden
+        is_known = (visits.code[after - 1] < graph.n)[:, None] & (
+            not self._model.observation.hidden
+        )
         counted = np.where(exact, is_known, True)
         return Predicted(at_visit, hazard * counted, observed * counted)
 

@@ -98,7 +98,7 @@ def _nodes(axes: int) -> tuple[np.ndarray, np.ndarray]:
     The closed rule is nearly Lobatto's on one axis, and Simpson's on more. The open one leaves out
     the outer nodes, whose distance from a singularity is soon lost in rounding.
     """
-    inner = np.polynomial.Legendre.basis(10).deriv().roots() if axes == 1 else [0.0]
+    inner = np.polynomial.Legendre.basis(10).deriv().roots().real if axes == 1 else [0.0]
     line = 0.5 + (0.5 - _INSET) * np.array([-1.0, *inner, 1.0])
 
     def weights(nodes: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ Solve = Callable[[Array], Array]
 def radau(stages: int) -> tuple[np.ndarray, np.ndarray]:
     """Radau's points in (0, 1], and the matrix D."""
     series = np.polynomial.Legendre([0] * (stages - 1) + [-1, 1])
-    roots = series.roots()
+    roots = series.roots().real
     points = np.append((1 + roots - series(roots) / series.deriv()(roots))[:-1] / 2, 1.0)
     gaps = np.append(0.0, points)[:, None] - np.append(0.0, points) + np.eye(stages + 1)
     products = gaps.prod(1)

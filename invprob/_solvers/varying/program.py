@@ -27,7 +27,10 @@ Rates = tuple[Array, Array]
 
 
 class _Code:
-    """A jaxpr that compares by content, so that tracing a function again compiles nothing new."""
+    """A jaxpr that compares by content, so that tracing a function again compiles nothing new.
+
+    Its inputs are the constants and then the time, so it holds no values of its own.
+    """
 
     def __init__(self, jaxpr: Any) -> None:
         numbers: dict[Any, int] = {}
@@ -40,7 +43,7 @@ class _Code:
                 for v in variables
             )
 
-        inputs = atoms([*jaxpr.constvars, *jaxpr.invars])
+        inputs = atoms(jaxpr.invars)
         steps = tuple(
             (step.primitive, tuple(step.params.items()), atoms(step.invars), atoms(step.outvars))
             for step in jaxpr.eqns
@@ -60,7 +63,7 @@ class _Code:
 
         The drive is the few numbers, such as sin(t), through which the time reaches long arrays.
         """
-        whole = self.jaxpr
+        whole, constants = self.jaxpr, self.jaxpr.invars[:-1]
         early, late = [], []
         made_late: set[Any] = set()
         for step in whole.eqns:
@@ -71,9 +74,10 @@ class _Code:
                 late.append(step)
                 made_late.update(step.outvars)
         read = _variables([*(v for step in late for v in step.invars), *whole.outvars])
-        given = made_late | set(whole.constvars)
+        given = made_late | set(constants)
         drive = [v for v in dict.fromkeys(read) if v not in given]
-        return whole.replace(eqns=early, outvars=drive), whole.replace(eqns=late, invars=drive)
+        first = whole.replace(eqns=early, outvars=drive)
+        return first, whole.replace(eqns=late, invars=[*constants, *drive])
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
@@ -81,7 +85,7 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
 
 
 def _hoisted(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
-    """`jaxpr` with its float literals as constants, so that other values share its compilation."""
+    """`jaxpr` with its float literals as first inputs, so that other values share its compilation."""
     numbers: dict[Any, np.ndarray] = {}
 
     def operand(atom: Any) -> Any:
@@ -91,7 +95,7 @@ def _hoisted(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
         return variable
 
     steps = [step.replace(invars=[*map(operand, step.invars)]) for step in jaxpr.eqns]
-    return jaxpr.replace(constvars=[*jaxpr.constvars, *numbers], eqns=steps), [*numbers.values()]
+    return jaxpr.replace(invars=[*numbers, *jaxpr.invars], eqns=steps), [*numbers.values()]
 
 
 def _without_checks(jaxpr: Any) -> Any:
@@ -132,9 +136,11 @@ class Program:
             return G.rates.values, G.loss
 
         closed = jax.make_jaxpr(parts)(jax.ShapeDtypeStruct((), np.float64))
-        jaxpr, numbers = (closed.jaxpr, []) if is_traced(closed.consts) else _hoisted(closed.jaxpr)
+        jaxpr = closed.jaxpr
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        jaxpr, numbers = (jaxpr, []) if is_traced(closed.consts) else _hoisted(jaxpr)
         constants = (x if isinstance(x, jax.Array) else np.asarray(x) for x in closed.consts)
-        return Program((*constants, *numbers), _Code(jaxpr)), structure[0]
+        return Program((*numbers, *constants), _Code(jaxpr)), structure[0]
 
     def __call__(self, t: Array) -> Rates:
         values, loss = self._run(self.code.jaxpr, t)
@@ -172,6 +178,5 @@ class Program:
         return jax.vmap(self.sampler(k, low, high, times))(np.arange(len(times)))
 
     def _run(self, jaxpr: Any, *inputs: Array) -> list[Array]:
-        return [
-            *map(jnp.asarray, core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, self.constants))(*inputs))
-        ]
+        run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, ()))
+        return [*map(jnp.asarray, run(*self.constants, *inputs))]
