@@ -106,7 +106,7 @@ class _Passes:
                 if lanes.opens[t]:
                     law[:, lanes.first[t]] = 1.0
                     law[:, lanes.drawn[t]] = self.chain.start[:, None]
-                if lanes.opens[t] or has_zeros:
+                if (lanes.opens[t] or has_zeros) and not law.all():
                     # A state that cannot be occupied must not set the scale, however well it fits.
                     possible = np.where(law > 0, logs[k], -np.inf)
                     densities[k] = np.exp(possible - np.max(possible, 0, out=shift[k]))
