@@ -85,7 +85,7 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
 
 
 def _hoisted(jaxpr: Any) -> tuple[Any, list[np.ndarray]]:
-    """`jaxpr` with its float literals as first inputs, so that other values share its compilation."""
+    """`jaxpr` with its float literals as first inputs, so that other values share its program."""
     numbers: dict[Any, np.ndarray] = {}
 
     def operand(atom: Any) -> Any:
