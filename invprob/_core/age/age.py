@@ -145,10 +145,7 @@ def _find(problem: Problem, level: float, batch: tuple[int, ...], knowledge: Kno
     """Try the Taylor search on all rows, and fit an origin to those that it leaves undecided."""
     G, rounding = problem.process, _rounding(problem, knowledge)
     if problem.is_exact and isinstance(G, Generator) and not knowledge.has_origin:
-        errors, is_rounded = rounding.errors, rounding.digits >= FEWEST_ROUNDED_DIGITS
-        if not is_traced(problem) and is_rounded.any():
-            # Whoever rounded the values may have rounded the rates, which shifts each value too.
-            errors = errors + rate_rounding(G) * is_rounded[..., None] * np.abs(problem.data)
+        errors = rounding.errors if is_traced(problem) else _with_rates(G, problem.data, rounding)
         root = taylor_search(G.rates, G.loss, problem.data, errors)
     else:
         nothing, status = np.full(batch, np.nan), np.full(batch, int(Status.UNDECIDED))
@@ -188,6 +185,14 @@ def _rounding(problem: Problem, knowledge: Knowledge) -> Rounding:
         return rounding_of(problem.data)
     shape = problem.data.shape
     return Rounding(np.zeros(shape), np.zeros(shape[:-1], int), np.zeros(shape[:-1], bool))
+
+
+def _with_rates(process: Process, p: Array, rounding: Rounding) -> Array:
+    """The errors of `p`. Whoever rounded it may have rounded the rates, which shifts it too."""
+    is_rounded = np.asarray(rounding.digits >= FEWEST_ROUNDED_DIGITS)
+    if not is_rounded.any():
+        return rounding.errors
+    return rounding.errors + rate_rounding(process) * is_rounded[..., None] * np.abs(p)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
@@ -279,7 +284,7 @@ def _computed_age(
         experiment = Experiment(process, p, exact_noise(len(p)), tick)
         found = elapsed_time(experiment, knowledge, errors, level)
         is_rounded = bool(rounding.errors.any() and (found.extra >= rounding.errors).all())
-    elif (stepped := _by_steps(process, p, own)) is not None:
+    elif (stepped := _by_steps(process, p, rounding._replace(errors=own))) is not None:
         found = stepped
     elif process.n <= FIT_STATES:
         if rounding.errors.any():
@@ -295,13 +300,11 @@ def _computed_age(
     return found.updated(precision=kind if is_rounded else Precision.EXACT)
 
 
-def _by_steps(process: Process, p: np.ndarray, rounding: np.ndarray) -> Finding | None:
+def _by_steps(process: Process, p: np.ndarray, rounding: Rounding) -> Finding | None:
     """A well-posed age that the Taylor search could not seek, where a fit would be costly."""
     if isinstance(process, Generator) or process.n < _COSTLY_FIT_STATES:
         return None
-    if rounding.any():
-        rounding = rounding + rate_rounding(process) * np.abs(p)
-    return stepped_age(process, p, rounding)
+    return stepped_age(process, p, np.asarray(_with_rates(process, p, rounding)))
 
 
 def _without_fit(process: Process, p: np.ndarray) -> Finding | None:

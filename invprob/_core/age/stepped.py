@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from invprob._core.age.finding import Finding, Status, finding
-from invprob._core.age.taylor import is_well_posed, starting_error
+from invprob._core.age.taylor import SLACK, distances_to_zero, is_well_posed, starting_error
 from invprob._model.arrays import Array
 from invprob._model.process import Process, generator_at, kinks_of, start_of
 from invprob._model.rounding import probes
@@ -25,8 +25,6 @@ _STEP, _MOST_STEPS = 1.5, 400
 _HOPELESS = 1e-3
 # Random probes give a typical error, and this many times that stands for the worst.
 _WORST = 3.0
-# An entry counts as negative below this share of its error, which is about the solver's rounding.
-_SLACK = 1e-4
 # A root that lies within this share of its own time is reached by one step of Newton's method.
 _NEAR = 1e-8
 
@@ -44,12 +42,12 @@ def stepped_age(process: Process, p: np.ndarray, rounding: np.ndarray) -> Findin
     size, times, jumps = p.max(), *_jumps_back(process)
     p = np.maximum(p, 0.0) / size
     least_error = starting_error(p, rounding / size, np.ones(len(p), bool))
-    slack, vectors = _SLACK * least_error, np.concatenate([p[None], probes(least_error * (p > 0))])
+    slack, vectors = SLACK * least_error, np.concatenate([p[None], probes(least_error * (p > 0))])
     stops = np.interp(_STEP * np.arange(1, _MOST_STEPS), jumps, times)
     if (zero := _first_zero(process, vectors, slack, stops)) is None:
         return None
     value, slope = zero.vectors[0], zero.slope
-    state = int(_distances(value + slack, slope).argmin())
+    state = int(distances_to_zero(value + slack, slope).argmin())
     move = -value[state] / slope[state]
     value, tau = value + move * slope, zero.tau + move
     if not (passed := np.interp(tau, times, jumps)) > _NEAR:
@@ -99,7 +97,8 @@ def _first_zero(
         return _Zero(time, found, np.asarray(found[0] * G.exit_rates - G.rates.left(found[0])))
 
     def is_root(zero: _Zero) -> bool:
-        return bool(abs(_distances(zero.vectors[0] + slack, zero.slope).min()) <= _NEAR * zero.tau)
+        distance = distances_to_zero(zero.vectors[0] + slack, zero.slope).min()
+        return bool(abs(distance) <= _NEAR * zero.tau)
 
     def depth(time: float) -> float:
         return -(earlier(vectors[0], time) + slack).min()
@@ -117,9 +116,3 @@ def _first_zero(
             return zero if tau < root <= end and is_root(zero := reached(root)) else None
         vectors, tau = zero.vectors, end
     return None
-
-
-def _distances(value: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    """The time in which each entry would fall to zero along its tangent."""
-    with np.errstate(over="ignore"):
-        return np.divide(value, -slope, np.full(len(value), np.inf), where=slope < 0)

@@ -37,6 +37,8 @@ _LONE_SHIFT, _TIED_SHIFT = 3e-5, 3e-7
 # Rounded numbers may move a trusted root by this share of a jump, or of itself if it is sooner.
 # A state that only rounding empties moves it by a jump or so.
 _ROUNDED_SHIFT = 0.05
+# An entry counts as negative below this share of its error, which is about the solver's rounding.
+SLACK = 1e-4
 # A single state that empties within this many jumps ends the age, even if it holds only residue.
 _INSTANT = 1e-6
 # A weaker flow into an empty state may come from a tail that underflowed, so it proves nothing.
@@ -195,7 +197,7 @@ def _search_columns(storage: Storage, exits: Array, p: Array, rounding: Array) -
     s, converged = _first_zero(powers, steps, crossed)
     value, slope = xp.exp(s) * _polynomial(powers, s)
     jumps = steps * _STEP + s
-    distance = xp.where(slope < 0, -value / slope, np.inf)
+    distance = distances_to_zero(value, slope)
     emptied = distance == _least(distance)
 
     error = starting_error(p, rounding, occupied)
@@ -221,6 +223,12 @@ def _search_columns(storage: Storage, exits: Array, p: Array, rounding: Array) -
     )
 
 
+def distances_to_zero(value: Array, slope: Array) -> Array:
+    """The time in which each entry would fall to zero along its tangent."""
+    with np.errstate(all="ignore"):
+        return namespace(value, slope).where(slope < 0, -value / slope, np.inf)
+
+
 def starting_error(p: Array, rounding: Array, occupied: Array) -> Array:
     """The errors to allow for in a spectrum whose largest entry is 1, with the states first."""
     # min(n, 100) stands for the mass, to which residue is relative.
@@ -244,7 +252,7 @@ def is_well_posed(
     allowed = xp.where(tied, _TIED_SHIFT * jumps, xp.maximum(_LONE_SHIFT * jumps, _INSTANT))
     allowed = xp.where(is_rounded & ~tied, _ROUNDED_SHIFT * xp.minimum(jumps, 1.0), allowed)
     # Rounding is far smaller than the assumed error, so a deeper negative entry is a missed root.
-    return (shift <= allowed) & (_least(value + 1e-4 * error) >= 0)
+    return (shift <= allowed) & (_least(value + SLACK * error) >= 0)
 
 
 def _step_until_negative(jump: _Operator, p: Array, idle: Array) -> tuple[Array, Array, Array]:
